@@ -1,0 +1,140 @@
+//! The flags of every command that runs proxies, and starting up by them.
+
+use std::error::Error;
+use std::io::Write;
+use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::logging;
+use crate::admin::Admin;
+use crate::net::{self, buffer, descriptors};
+use crate::proxy::{Engine, Options};
+use crate::units;
+
+const DEFAULT_ADMIN: &str = "127.0.0.1:8474";
+/// One worker passes some 50,000 requests a second, so more than a few are rarely of use.
+const MAX_DEFAULT_THREADS: usize = 4;
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Process")]
+pub struct Args {
+    /// Where to serve metrics and health, on loopback; or `off`
+    #[arg(long, env = "TARPIT_ADMIN", value_name = "ADDR|off", default_value = DEFAULT_ADMIN, value_parser = admin_address)]
+    admin: Switchable,
+    /// A second listener with only metrics and health, on any address
+    #[arg(long, env = "TARPIT_METRICS", value_name = "ADDR", value_parser = net::listen_address)]
+    metrics: Option<SocketAddr>,
+    /// Worker threads [default: one for each CPU, up to 4]
+    #[arg(long, env = "TARPIT_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    threads: Option<u16>,
+    /// Makes random choices repeatable; wins over a file's `seed`
+    #[arg(long, env = "TARPIT_SEED", value_name = "N")]
+    seed: Option<u64>,
+    /// Write the addresses as bound to this file, as JSON, once ready
+    #[arg(long, env = "TARPIT_PORTS_FILE", value_name = "FILE")]
+    ports_file: Option<PathBuf>,
+    /// The most that delayed and held traffic may keep in memory; beyond it, senders wait
+    #[arg(long, env = "TARPIT_MAX_BUFFER", value_name = "SIZE", default_value = "256MiB", value_parser = buffer_size)]
+    max_buffer: usize,
+    /// Where `tls: auto` keeps its CA [default: ~/.local/state/tarpit]
+    #[arg(long, env = "TARPIT_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub logging: logging::Args,
+}
+
+#[derive(Clone)]
+struct Switchable(Option<SocketAddr>);
+
+/// A process with its admin listeners up, and no proxies yet.
+pub struct Process {
+    pub admin: Arc<Admin>,
+    admin_address: Option<SocketAddr>,
+    metrics_address: Option<SocketAddr>,
+    ports_file: Option<PathBuf>,
+}
+
+impl Args {
+    pub async fn start(&self) -> Result<Process, Box<dyn Error>> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = self.threads.map_or(cores.min(MAX_DEFAULT_THREADS), usize::from);
+        let limit = descriptors::raise_limit(threads);
+        tracing::debug!(threads, descriptors = limit, "starting");
+        buffer::set_limit(self.max_buffer);
+        let state_home = std::env::var_os("XDG_STATE_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+        let state_folder = self.state_dir.clone().or(state_home.map(|home| home.join("tarpit")));
+        let options = Options { threads, seed: self.seed, log_exchanges: self.logging.log_exchanges, state_folder };
+        let admin = Arc::new(Admin { engine: Arc::new(Engine::start(options).await?), is_ready: false.into() });
+
+        let mut bound = [None, None];
+        for ((flag, address), bound) in
+            [("--admin", self.admin.0), ("--metrics", self.metrics)].into_iter().zip(&mut bound)
+        {
+            if let Some(address) = address {
+                let address =
+                    admin.listen(address).await.map_err(|error| format!("{error}; choose another with {flag}"))?;
+                tracing::info!("metrics at http://{address}/metrics");
+                *bound = Some(address);
+            }
+        }
+        Ok(Process { admin, admin_address: bound[0], metrics_address: bound[1], ports_file: self.ports_file.clone() })
+    }
+}
+
+impl Process {
+    pub fn engine(&self) -> &Engine {
+        &self.admin.engine
+    }
+
+    pub fn admin_address(&self) -> Option<SocketAddr> {
+        self.admin_address
+    }
+
+    pub fn write_ports_file(&self) -> Result<(), String> {
+        let Some(path) = &self.ports_file else { return Ok(()) };
+        let proxies = self.engine().proxies();
+        let proxies: serde_json::Map<_, _> =
+            proxies.iter().map(|proxy| (proxy.name.clone(), json!(proxy.setup().address))).collect();
+        let ca = self.engine().authority_file().map(|file| file.to_string_lossy());
+        let ports =
+            json!({ "admin": self.admin_address, "metrics": self.metrics_address, "proxies": proxies, "ca": ca });
+        write_whole(path, format!("{ports:#}\n").as_bytes())
+            .map_err(|error| format!("cannot write {}: {error}", path.display()))
+    }
+}
+
+/// A reader never sees half of it.
+fn write_whole(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    // Renaming over a pipe, a device or a link would replace it.
+    if path.symlink_metadata().is_ok_and(|existing| !existing.is_file()) {
+        return std::fs::write(path, bytes);
+    }
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut draft = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder)?;
+    draft.write_all(bytes)?;
+    draft.persist(path).map(drop).map_err(|failure| failure.error)
+}
+
+fn admin_address(text: &str) -> Result<Switchable, String> {
+    if text.trim().eq_ignore_ascii_case("off") {
+        return Ok(Switchable(None));
+    }
+    match net::listen_address(text)? {
+        address if address.ip().is_loopback() => Ok(Switchable(Some(address))),
+        _ => Err("the admin address must be on loopback; to be scraped from elsewhere, use --metrics".into()),
+    }
+}
+
+fn buffer_size(text: &str) -> Result<usize, String> {
+    match units::size(text)? {
+        size @ 65_536.. => Ok(usize::try_from(size).unwrap_or(usize::MAX)),
+        _ => Err("the least is 64KiB".into()),
+    }
+}

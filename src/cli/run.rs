@@ -1,0 +1,172 @@
+//! `tarpit run`
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rustix::process::Signal;
+use tokio::signal::unix::{self, SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+
+use super::child::Child;
+use super::common::{self, Process};
+use super::signals::Stops;
+use super::{EXPECTATION_FAILED, Exit, print};
+use crate::config::{Inputs, ProxyFlags, Watcher};
+use crate::proxy::{Engine, Proxy, Setup};
+use crate::report::{self, ProxySummary, RuleSummary};
+use crate::units;
+
+/// After a command has ended, its connections need only a moment to be seen closing.
+const SETTLING_TIME: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  tarpit run --listen 8081 --upstream localhost:8080 --rule 'delay: 200ms, chance: 10%'"
+)]
+pub struct Args {
+    /// Rule files, or folders of them
+    #[arg(value_name = "FILE|DIR", required_unless_present = "listen")]
+    paths: Vec<PathBuf>,
+    /// Without a file: where a proxy named `default` listens; a bare port means loopback
+    #[arg(long, value_name = "ADDR", requires = "upstream")]
+    listen: Option<String>,
+    /// Where it forwards to: HOST:PORT, or a URL with http, https, h2c, tcp or tls
+    #[arg(long, value_name = "URL", requires = "listen")]
+    upstream: Option<String>,
+    /// One of its rules, as a file would have it; may be repeated
+    #[arg(long = "rule", value_name = "RULE", requires = "listen")]
+    rules: Vec<String>,
+    /// Exit with status 1 if a rule never fired
+    #[arg(long)]
+    require_fired: bool,
+    /// How long open connections get to finish after SIGTERM
+    #[arg(long, env = "TARPIT_DRAIN", value_name = "TIME", default_value = "5s", value_parser = units::duration)]
+    drain: Duration,
+    /// Started once tarpit listens; tarpit then ends with it, prints a summary and exits with its status
+    #[arg(last = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    common: common::Args,
+}
+
+pub async fn run(args: Args) -> Exit {
+    let _log = args.common.logging.start(LevelFilter::INFO);
+    let flags =
+        args.listen.zip(args.upstream).map(|(listen, upstream)| ProxyFlags { listen, upstream, rules: args.rules });
+    let mut watcher = Watcher::new(Inputs { paths: args.paths, flags });
+    let config = watcher.load()?;
+    let (mut stops, hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
+    let process = args.common.start().await?;
+    process.engine().apply(config).await?;
+    process.admin.is_ready.store(true, Relaxed);
+    process.write_ports_file()?;
+    tracing::info!("ready");
+
+    let mut child =
+        args.command.split_first().map(|(program, rest)| Child::start(program, rest, &process)).transpose()?;
+    let (status, stop) = tokio::select! {
+        error = follow_files(watcher, hangups, &process) => return Err(error.into()),
+        status = wait_for(&mut child) => (status?, None),
+        stop = stops.next() => (0, Some(stop)),
+    };
+    process.admin.is_ready.store(false, Relaxed);
+    // Draining lifts the rules, and the summary is about them.
+    let setups: Vec<_> = process.engine().proxies().iter().map(|proxy| (proxy.clone(), proxy.setup())).collect();
+    let status = match stop {
+        Some(stop) => shut_down(stop, &mut stops, &mut child, process.engine(), args.drain).await?,
+        None => {
+            // The faults stay, since lifting them could forward requests whose callers have just left.
+            process.engine().wait_for_connections(SETTLING_TIME).await;
+            status
+        }
+    };
+
+    let summaries: Vec<_> = setups.iter().map(|(proxy, setup)| summarise(process.engine(), proxy, setup)).collect();
+    if child.is_some() || args.require_fired {
+        print(&report::summary(&summaries));
+    }
+    let mut all_fired = true;
+    for (proxy, setup) in setups.iter().filter(|_| args.require_fired) {
+        for armed in setup.rules.all().iter().filter(|armed| armed.switch.fired() == 0 && !armed.rule.is_on_request()) {
+            print(&format!("FAILED: the rule `{}` of the proxy `{}` never fired\n", armed.rule.name, proxy.name));
+            all_fired = false;
+        }
+    }
+    Ok(if status == 0 && !all_fired { EXPECTATION_FAILED } else { status })
+}
+
+async fn wait_for(child: &mut Option<Child>) -> std::io::Result<u8> {
+    match child {
+        Some(child) => child.wait().await,
+        None => std::future::pending().await,
+    }
+}
+
+/// Returns the command's status, or 0 without one. A second signal ends the wait.
+async fn shut_down(
+    stop: Signal,
+    stops: &mut Stops,
+    child: &mut Option<Child>,
+    engine: &Engine,
+    patience: Duration,
+) -> std::io::Result<u8> {
+    tracing::info!("lifting all faults, and draining for up to {}", units::Time(patience));
+    child.iter().for_each(|child| child.signal(stop));
+    let command_ended = async {
+        if let Some(child) = child {
+            let _ = tokio::time::timeout(patience, child.wait()).await;
+        }
+    };
+    tokio::select! {
+        _ = async { tokio::join!(engine.drain(patience), command_ended) } => {}
+        _ = stops.next() => {}
+    }
+    let Some(child) = child else { return Ok(0) };
+    child.signal(Signal::KILL);
+    child.wait().await
+}
+
+/// Applies changed files, and keeps the old rules running if they are bad.
+async fn follow_files(mut watcher: Watcher, mut hangups: unix::Signal, process: &Process) -> tokio::task::JoinError {
+    loop {
+        let is_forced = tokio::select! {
+            _ = hangups.recv() => true,
+            () = tokio::time::sleep(Watcher::INTERVAL), if watcher.has_files() => false,
+        };
+        // Off this thread, so that a slow disk or a large file never holds up the admin port.
+        let looked = tokio::task::spawn_blocking(move || {
+            let loaded = if is_forced { Some(watcher.load()) } else { watcher.load_if_settled() };
+            (watcher, loaded)
+        });
+        let loaded;
+        (watcher, loaded) = match looked.await {
+            Ok(looked) => looked,
+            Err(error) => return error,
+        };
+        let applied = match loaded {
+            Some(Ok(config)) => process.engine().apply(config).await,
+            Some(Err(mistake)) => Err(mistake.to_string()),
+            None => continue,
+        };
+        match &applied {
+            Ok(()) => tracing::info!("reloaded"),
+            Err(error) => tracing::error!("not reloaded, so the old rules keep running: {error}"),
+        }
+        if let Err(error) = process.write_ports_file() {
+            tracing::error!("{error}");
+        }
+        process.engine().metrics.count_reload(applied.is_ok());
+    }
+}
+
+fn summarise(engine: &Engine, proxy: &Proxy, setup: &Setup) -> ProxySummary {
+    let rules = setup.rules.all().iter().map(|armed| RuleSummary {
+        name: armed.rule.name.to_string(),
+        description: armed.rule.to_string(),
+        matched: armed.matched().max(armed.switch.fired()),
+        fired: armed.switch.fired(),
+    });
+    ProxySummary { name: proxy.name.clone(), outcomes: engine.metrics.outcomes(&proxy.name), rules: rules.collect() }
+}

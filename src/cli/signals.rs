@@ -1,0 +1,22 @@
+//! Requests to stop.
+
+use rustix::process::Signal;
+use tokio::signal::unix::{self, SignalKind, signal};
+
+pub struct Stops {
+    terminate: unix::Signal,
+    interrupt: unix::Signal,
+}
+
+impl Stops {
+    pub fn listen() -> std::io::Result<Stops> {
+        Ok(Stops { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    pub async fn next(&mut self) -> Signal {
+        tokio::select! {
+            _ = self.terminate.recv() => Signal::TERM,
+            _ = self.interrupt.recv() => Signal::INT,
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Where a proxy sends its traffic.
+
+use std::fmt;
+use std::sync::Arc;
+
+use http::uri::Authority;
+
+use super::{Files, tls};
+use crate::fault::Protocol;
+use crate::net::Endpoint;
+use crate::net::tls::UpstreamTls;
+use crate::syntax::{Fields, Mistake, Node, unknown};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    Http,
+    Https,
+    H2c,
+    Tcp,
+    Tls,
+}
+
+const SCHEMES: [(&str, Scheme); 5] = [
+    ("http", Scheme::Http),
+    ("https", Scheme::Https),
+    ("h2c", Scheme::H2c),
+    ("tcp", Scheme::Tcp),
+    ("tls", Scheme::Tls),
+];
+
+#[derive(Clone)]
+pub struct UpstreamConfig {
+    pub scheme: Scheme,
+    pub endpoint: Endpoint,
+    /// Sent in place of the caller's `Host`.
+    pub host: Option<Authority>,
+    pub tls: Option<Arc<UpstreamTls>>,
+    /// Of the TLS settings and their files, to tell whether a reload changed them.
+    tls_hash: u64,
+}
+
+impl Scheme {
+    pub fn protocol(self) -> Protocol {
+        if matches!(self, Scheme::Tcp | Scheme::Tls) { Protocol::Tcp } else { Protocol::Http }
+    }
+
+    fn default_port(self) -> Option<u16> {
+        match self {
+            Scheme::Http | Scheme::H2c => Some(80),
+            Scheme::Https => Some(443),
+            Scheme::Tcp | Scheme::Tls => None,
+        }
+    }
+}
+
+impl UpstreamConfig {
+    pub(super) fn read(proxy: &Fields, files: &mut Files) -> Result<UpstreamConfig, Mistake> {
+        let node = proxy.require("upstream", "localhost:8080")?;
+        let (scheme, endpoint) = node.read(url)?;
+        let mut upstream = UpstreamConfig { scheme, endpoint, host: None, tls: None, tls_hash: 0 };
+        if matches!(scheme, Scheme::Https | Scheme::Tls) {
+            let (tls, hash) = tls::read_upstream(proxy.get("upstream_tls"), node, &upstream.endpoint.host, files)?;
+            (upstream.tls, upstream.tls_hash) = (Some(Arc::new(tls)), hash);
+        } else {
+            proxy.forbid(&["upstream_tls"], "needs an upstream that starts with `https://` or `tls://`")?;
+        }
+        if scheme.protocol() == Protocol::Tcp {
+            proxy.forbid(&["host"], "needs an HTTP upstream, and this one is raw TCP")?;
+        }
+        let default = Node::literal("", if scheme == Scheme::Https { "upstream" } else { "keep" });
+        upstream.host =
+            proxy.get("host").unwrap_or(&default).read(|text| match text.trim().to_lowercase().as_str() {
+                "keep" => Ok(None),
+                "upstream" => Ok(upstream.authority()),
+                _ => text
+                    .trim()
+                    .parse()
+                    .map(Some)
+                    .map_err(|_| format!("`{text}` is not `keep`, `upstream` or a host name")),
+            })?;
+        Ok(upstream)
+    }
+
+    /// The upstream's own name, as a `Host` header gives it.
+    pub fn authority(&self) -> Option<Authority> {
+        let full = self.endpoint.to_string();
+        let short = self.scheme.default_port().and_then(|port| full.strip_suffix(&format!(":{port}")));
+        short.unwrap_or(&full).parse().ok()
+    }
+}
+
+impl PartialEq for UpstreamConfig {
+    fn eq(&self, other: &Self) -> bool {
+        (self.scheme, &self.endpoint, &self.host, self.tls_hash)
+            == (other.scheme, &other.endpoint, &other.host, other.tls_hash)
+    }
+}
+
+fn url(text: &str) -> Result<(Scheme, Endpoint), String> {
+    let (scheme, address) = text.trim().split_once("://").unwrap_or(("http", text.trim()));
+    let scheme = scheme.to_ascii_lowercase();
+    let Some((_, scheme)) = SCHEMES.into_iter().find(|(name, _)| *name == scheme) else {
+        return Err(match scheme.as_str() {
+            "ws" => "WebSocket starts as HTTP: write `http://`".into(),
+            "wss" | "grpcs" => format!("`{scheme}` is HTTP over TLS: write `https://`"),
+            "grpc" => "gRPC is HTTP/2: write `h2c://`, or `https://` with TLS".into(),
+            _ => unknown("scheme", &scheme, SCHEMES.iter().map(|(name, _)| *name)),
+        });
+    };
+    let address = address.strip_suffix('/').unwrap_or(address);
+    if address.contains('@') {
+        return Err(
+            "an upstream takes no credentials, since callers' own pass through: give only the host and port".into()
+        );
+    }
+    if address.contains(['/', '?', '#']) {
+        return Err("an upstream takes no path, since callers' own pass through: give only the host and port".into());
+    }
+    match Endpoint::parse(address, scheme.default_port())? {
+        Endpoint { port: 0, .. } => Err("nothing listens on port 0: give the upstream's real port".into()),
+        endpoint => Ok((scheme, endpoint)),
+    }
+}
+
+impl fmt::Display for UpstreamConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", SCHEMES[self.scheme as usize].0, self.endpoint)
+    }
+}

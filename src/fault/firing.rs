@@ -1,0 +1,196 @@
+//! A rule that has drawn one exchange. It counts as fired only once its point is reached.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::Context;
+use std::time::Duration;
+
+use rand::rngs::Xoshiro256PlusPlus;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+
+use super::{Blame, Break, Ending, Fault, Item};
+use crate::metrics::RuleMeter;
+use crate::net::Instant;
+use crate::net::timer::Alarm;
+
+/// What all firings of one rule share, across threads.
+pub struct Switch {
+    pub name: Arc<str>,
+    pub meter: Arc<RuleMeter>,
+    max_active: u64,
+    active: AtomicU64,
+    fired: AtomicU64,
+    lifted: CancellationToken,
+}
+
+impl Switch {
+    pub fn new(name: Arc<str>, meter: Arc<RuleMeter>, max_active: Option<u64>) -> Switch {
+        let max_active = max_active.unwrap_or(u64::MAX);
+        Switch {
+            name,
+            meter,
+            max_active,
+            active: AtomicU64::new(0),
+            fired: AtomicU64::new(0),
+            lifted: CancellationToken::new(),
+        }
+    }
+
+    /// Ends every wait of this rule, without waiting for any of them.
+    pub fn lift(&self) {
+        self.lifted.cancel();
+    }
+
+    pub fn fired(&self) -> u64 {
+        self.fired.load(Relaxed)
+    }
+
+    /// Counts the fault as fired and active, unless `max_active` forbids it.
+    pub fn engage(&self) -> bool {
+        let engaged = self.active.fetch_update(Relaxed, Relaxed, |n| (n < self.max_active).then_some(n + 1)).is_ok();
+        if engaged {
+            self.fired.fetch_add(1, Relaxed);
+            self.meter.fired.inc();
+            self.meter.active.inc();
+        }
+        engaged
+    }
+
+    pub fn disengage(&self) {
+        self.active.fetch_sub(1, Relaxed);
+        self.meter.active.dec();
+    }
+}
+
+/// Growth from nothing to full strength.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ramp {
+    pub full_at: Instant,
+    pub length: Duration,
+}
+
+impl Ramp {
+    pub fn strength(&self, now: Instant) -> f64 {
+        (1.0 - self.full_at.saturating_duration_since(now).div_duration_f64(self.length)).max(0.0)
+    }
+}
+
+pub struct Firing {
+    pub fault: Arc<Fault>,
+    /// The rule's place in its list.
+    pub order: usize,
+    pub(super) rng: Xoshiro256PlusPlus,
+    pub(super) ramp: Option<Ramp>,
+    switch: Arc<Switch>,
+    /// When the rule's time is up, which lifts it too.
+    until: Option<Instant>,
+    state: State,
+    awaited: Option<Instant>,
+    alarm: Alarm,
+    lift: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Drawn,
+    Active,
+    Over,
+}
+
+impl Firing {
+    pub fn new(
+        fault: Arc<Fault>,
+        switch: Arc<Switch>,
+        order: usize,
+        rng: Xoshiro256PlusPlus,
+        ramp: Option<Ramp>,
+        until: Option<Instant>,
+    ) -> Firing {
+        Firing {
+            fault,
+            order,
+            rng,
+            ramp,
+            switch,
+            until,
+            state: State::Drawn,
+            awaited: None,
+            alarm: Alarm::default(),
+            lift: None,
+        }
+    }
+
+    pub fn name(&self) -> &Arc<str> {
+        &self.switch.name
+    }
+
+    /// How many firings of this rule are in effect.
+    pub(super) fn active(&self) -> u64 {
+        self.switch.active.load(Relaxed)
+    }
+
+    /// The point is reached. Returns whether the fault takes effect.
+    pub(super) fn begin(&mut self) -> bool {
+        self.notice_lift();
+        self.state = if self.state == State::Drawn && self.switch.engage() { State::Active } else { State::Over };
+        self.state == State::Active
+    }
+
+    pub(super) fn notice_lift(&mut self) {
+        if !self.is_over()
+            && (self.switch.lifted.is_cancelled() || self.until.is_some_and(|until| until <= Instant::now()))
+        {
+            self.end();
+        }
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.state == State::Over
+    }
+
+    pub(super) fn end(&mut self) {
+        if std::mem::replace(&mut self.state, State::Over) == State::Active {
+            self.switch.disengage();
+        }
+        self.alarm.cancel();
+        self.lift = None;
+    }
+
+    /// Whether the wait for `deadline` has ended, by time or by lifting. If not, [`Firing::park`] will wake for it.
+    pub(super) fn is_due(&mut self, deadline: Instant) -> bool {
+        let now = Instant::now();
+        if !self.is_over() && now < deadline {
+            self.awaited = Some(deadline);
+            return false;
+        }
+        if self.awaited.take().is_some() && self.alarm.cancel() {
+            self.switch.meter.timer_lateness.observe((now - deadline).as_secs_f64());
+        }
+        true
+    }
+
+    /// Wakes the task at the awaited deadline, or when the rule is lifted.
+    pub(super) fn park(&mut self, cx: &mut Context<'_>) {
+        if self.state != State::Active {
+            return;
+        }
+        if let Some(deadline) = self.awaited.into_iter().chain(self.until).min() {
+            self.alarm.set(cx, deadline);
+        }
+        let lift = self.lift.get_or_insert_with(|| Box::pin(self.switch.lifted.clone().cancelled_owned()));
+        if lift.as_mut().poll(cx).is_ready() {
+            cx.waker().wake_by_ref();
+        }
+    }
+
+    pub(super) fn broken(&self, ending: Ending) -> Item {
+        Item::Broken(Break { ending, blame: Blame::Rule(self.switch.name.clone()) })
+    }
+}
+
+impl Drop for Firing {
+    fn drop(&mut self) {
+        self.end();
+    }
+}

@@ -1,0 +1,148 @@
+//! One fault in a lane: lets the stream pass up to its point, hands it to the effect, and steps aside when lifted.
+
+use std::task::{Context, Poll, ready};
+
+use super::flip::Flip;
+use super::lead::Lead;
+use super::occupy::Occupy;
+use super::pace::Pacer;
+use super::shift::Shift;
+use super::stop::Stop;
+use super::{Effect, Feed, Hold};
+use crate::fault::{Firing, Item, Source, Step};
+
+pub(super) struct Station {
+    pub firing: Firing,
+    phase: Phase,
+    /// Taken from the input, and next in line.
+    stash: Option<Item>,
+    for_turn: bool,
+    /// The effect may finish what it holds, and gets nothing new.
+    retired: bool,
+}
+
+enum Phase {
+    Before(Lead),
+    Acting(Box<dyn Effect>),
+    After,
+}
+
+impl Station {
+    pub fn new(firing: Firing, for_turn: bool) -> Station {
+        let phase = Phase::Before(Lead::new(firing.fault.point.offset));
+        Station { firing, phase, stash: None, for_turn, retired: false }
+    }
+
+    pub fn poll(&mut self, cx: &mut Context<'_>, feed: &mut Feed<'_>) -> Poll<Item> {
+        self.firing.notice_lift();
+        loop {
+            self.step_aside_if_finished();
+            let closed = self.retired || self.firing.is_over();
+            let mut input = Input { stash: &mut self.stash, feed, closed: false };
+            match &mut self.phase {
+                Phase::After => return input.poll_item(cx),
+                Phase::Acting(effect) => {
+                    input.closed = closed;
+                    let polled = effect.poll(cx, &mut self.firing, &mut input);
+                    if polled.is_ready() {
+                        return polled;
+                    }
+                    if !closed || effect.is_busy(&self.firing) {
+                        self.firing.park(cx);
+                        return Poll::Pending;
+                    }
+                }
+                Phase::Before(lead) => {
+                    // "N bytes, then stop" must not depend on a further byte arriving.
+                    let stops = matches!(self.firing.fault.step, Step::Hang(_) | Step::End { .. });
+                    if !(stops && lead.has_just_ended() && !input.is_spent()) {
+                        let (passes, rest) = lead.split(ready!(input.poll_item(cx)));
+                        self.stash = rest;
+                        if let Some(item) = passes {
+                            return Poll::Ready(item);
+                        }
+                    }
+                    if self.firing.begin() {
+                        (feed.on_fired)(&self.firing);
+                        self.phase = effect(&self.firing.fault.step).map_or(Phase::After, Phase::Acting);
+                    }
+                }
+            }
+        }
+    }
+
+    fn step_aside_if_finished(&mut self) {
+        if (self.retired || self.firing.is_over()) && !self.is_busy() {
+            self.phase = Phase::After;
+            self.firing.end();
+        }
+    }
+
+    fn is_busy(&self) -> bool {
+        matches!(&self.phase, Phase::Acting(effect) if effect.is_busy(&self.firing))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.stash.is_none() && !self.is_busy()
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.stash.is_none() && matches!(self.phase, Phase::After)
+    }
+
+    pub fn hold(&self) -> Hold {
+        if let Phase::Acting(effect) = &self.phase { effect.hold() } else { Hold::Free }
+    }
+
+    pub fn retire(&mut self) {
+        self.retired = true;
+        self.step_aside_if_finished();
+    }
+
+    pub fn end_turn(&mut self) {
+        match &mut self.phase {
+            _ if self.for_turn => self.retire(),
+            Phase::Acting(effect) => effect.next_turn(),
+            _ => {}
+        }
+    }
+
+    pub fn delays_head(&self) -> bool {
+        matches!(self.firing.fault.step, Step::Shift(_)) && self.firing.fault.point.offset.is_none()
+    }
+
+    pub fn occupies_worker(&self) -> bool {
+        matches!(self.firing.fault.step, Step::Occupy { .. }) && !self.is_busy()
+    }
+}
+
+fn effect(step: &Step) -> Option<Box<dyn Effect>> {
+    Some(match step {
+        Step::Shift(latency) => Box::new(Shift::new(*latency)),
+        Step::Hang(scope) => Box::new(Stop::Hang(*scope)),
+        Step::End { after, ending } => Box::new(Stop::end(*after, ending.clone())),
+        Step::Pace(pace) => Box::new(Pacer::new(pace.clone())),
+        Step::Flip(share) => Box::new(Flip::new(*share)),
+        Step::Occupy { pool, hold } => Box::new(Occupy::new(pool, *hold)),
+        Step::Outage(_) => return None,
+    })
+}
+
+struct Input<'a, 'b> {
+    stash: &'a mut Option<Item>,
+    feed: &'a mut Feed<'b>,
+    closed: bool,
+}
+
+impl Source for Input<'_, '_> {
+    fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Item> {
+        if self.closed {
+            return Poll::Pending;
+        }
+        self.stash.take().map_or_else(|| self.feed.poll_item(cx), Poll::Ready)
+    }
+
+    fn is_spent(&self) -> bool {
+        self.stash.is_none() && self.feed.is_spent()
+    }
+}

@@ -1,0 +1,136 @@
+//! One file per fault. Each reads its keys and reduces to a [`Step`] at a [`Point`], which a [`Lane`] carries out
+//! in the same way on HTTP and TCP.
+
+mod close;
+mod corrupt;
+mod delay;
+mod drip;
+mod firing;
+mod hang;
+mod lane;
+mod outage;
+mod point;
+mod reset;
+mod respond;
+mod starve;
+mod stream;
+mod throttle;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use delay::Latency;
+pub use firing::{Firing, Ramp, Switch};
+pub use lane::{Hold, Lane, Pace};
+pub use outage::Outage;
+pub use point::{Offset, Point, Stage};
+pub use respond::Reply;
+pub use stream::{Blame, Body, Break, Ending, Item, Scope, Source};
+
+use crate::pool::Pool;
+use crate::syntax::{Fields, Mistake, Node};
+use crate::units::{Percent, Time};
+
+type Reader = fn(&Node, Protocol) -> Result<(Point, Step), Mistake>;
+
+const KINDS: &[(&str, Reader)] = &[
+    ("delay", delay::read),
+    ("hang", hang::read),
+    ("reset", reset::read),
+    ("close", close::read),
+    ("respond", respond::read),
+    ("throttle", throttle::read),
+    ("drip", drip::read),
+    ("corrupt", corrupt::read),
+    ("outage", outage::read),
+    ("starve", starve::read),
+];
+
+/// What a proxy understands of its traffic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Http,
+    Tcp,
+}
+
+#[derive(Clone)]
+pub struct Fault {
+    pub kind: &'static str,
+    pub point: Point,
+    pub step: Step,
+}
+
+#[derive(Clone)]
+pub enum Step {
+    /// Everything passes later by the same time.
+    Shift(Latency),
+    /// Nothing passes until the rule is lifted.
+    Hang(Scope),
+    /// Nothing passes for a time, and then the exchange ends.
+    End { after: Duration, ending: Ending },
+    /// Bytes pass in pieces, on a timetable.
+    Pace(Pace),
+    /// This share of the bytes is inverted.
+    Flip(f64),
+    /// Nothing passes without a worker, which is then kept busy for `hold` and until the exchange ends.
+    Occupy { pool: Arc<Pool>, hold: Duration },
+    /// Carried out by the listener, not by a lane.
+    Outage(Outage),
+}
+
+impl Fault {
+    pub fn keys() -> impl Iterator<Item = &'static str> {
+        KINDS.iter().map(|(kind, _)| *kind)
+    }
+
+    /// Reads the one fault among a rule's keys.
+    pub fn read(rule: &Fields, protocol: Protocol) -> Result<Fault, Mistake> {
+        let mut given = KINDS.iter().filter_map(|(kind, read)| Some((*kind, read, rule.get(kind)?)));
+        let Some((kind, read, node)) = given.next() else {
+            let kinds = Fault::keys().collect::<Vec<_>>().join(", ");
+            return Err(rule.mistake("", format!("this rule has no fault: add one of {kinds}")));
+        };
+        if let Some((second, ..)) = given.next() {
+            return Err(rule.mistake(second, format!("a rule has one fault: give `{kind}` and `{second}` a rule each")));
+        }
+        let (point, step) = read(node, protocol)?;
+        Ok(Fault { kind, point, step })
+    }
+
+    /// Whether only a gRPC call can make sense of it.
+    pub fn needs_grpc(&self) -> bool {
+        matches!(self.point.offset, Some(Offset::Messages(_)))
+            || matches!(&self.step, Step::End { ending: Ending::Respond(reply), .. } if reply.status.is_none())
+    }
+}
+
+/// The keys of a fault, whose short form gives the key `main`.
+fn fields<'a>(node: &'a Node, main: &'a str, known: &[&[&str]]) -> Result<Fields<'a>, Mistake> {
+    if node.is_map() { node.fields(&known.concat()) } else { Ok(Fields::short(main, node)) }
+}
+
+fn refuse_on_tcp(fields: &Fields, keys: &[&str], protocol: Protocol) -> Result<(), Mistake> {
+    match protocol {
+        Protocol::Tcp => fields.forbid(keys, "needs an HTTP upstream, and this one is raw TCP"),
+        Protocol::Http => Ok(()),
+    }
+}
+
+/// The alternate form adds what may be secret.
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.kind)?;
+        match &self.step {
+            Step::Shift(latency) => write!(f, " {latency}")?,
+            Step::Hang(scope) => scope.fmt(f)?,
+            Step::End { after: Duration::ZERO, ending } => ending.fmt(f)?,
+            Step::End { after, ending } => ending.fmt(f).and_then(|()| write!(f, " after {}", Time(*after)))?,
+            Step::Pace(pace) => write!(f, " {pace}")?,
+            Step::Flip(share) => write!(f, " {} of the bytes", Percent(*share))?,
+            Step::Occupy { pool, hold } => write!(f, " with {pool}, each held {}", Time(*hold))?,
+            Step::Outage(outage) => return write!(f, " ({outage})"),
+        }
+        write!(f, " at {}", self.point)
+    }
+}

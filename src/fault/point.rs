@@ -1,0 +1,75 @@
+//! Where in an exchange a fault acts.
+
+use std::fmt;
+
+use super::{Protocol, refuse_on_tcp};
+use crate::syntax::{Fields, Mistake};
+use crate::units::{self, Size};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Accept,
+    Request,
+    Response,
+}
+
+/// How much passes, after the head, before the point.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offset {
+    Bytes(u64),
+    Messages(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Point {
+    pub stage: Stage,
+    /// `None` is before the head.
+    pub offset: Option<Offset>,
+}
+
+const STAGES: [(&str, Stage); 3] =
+    [("accept", Stage::Accept), ("request", Stage::Request), ("response", Stage::Response)];
+
+impl Point {
+    pub const KEYS: &[&str] = &["at", "bytes", "messages"];
+
+    pub const fn before(stage: Stage) -> Point {
+        Point { stage, offset: None }
+    }
+
+    pub(super) fn read(fields: &Fields, default: Stage, protocol: Protocol) -> Result<Point, Mistake> {
+        refuse_on_tcp(fields, &["messages"], protocol)?;
+        let stage = fields.with("at", |at| at.choice(&STAGES))?.unwrap_or(default);
+        if stage == Stage::Accept {
+            fields
+                .forbid(&["bytes", "messages"], "cannot count at `accept`, where nothing is read: use `at: request`")?;
+        }
+        let offset = match (fields.read("bytes", units::size)?, fields.read("messages", units::whole)?) {
+            (Some(_), Some(_)) => return Err(fields.mistake("messages", "give `bytes` or `messages`, not both")),
+            (bytes, messages) => bytes.map(Offset::Bytes).or(messages.map(Offset::Messages)),
+        };
+        Ok(Point { stage, offset })
+    }
+
+    /// For a fault that acts on bytes and lets the head pass.
+    pub(super) fn read_in_body(fields: &Fields, protocol: Protocol) -> Result<Point, Mistake> {
+        match Point::read(fields, Stage::Response, protocol)? {
+            Point { stage: Stage::Accept, .. } => {
+                Err(fields.mistake("at", "no bytes flow at `accept`: use `at: request` or `at: response`"))
+            }
+            Point { stage, offset } => Ok(Point { stage, offset: offset.or(Some(Offset::Bytes(0))) }),
+        }
+    }
+}
+
+impl fmt::Display for Point {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(STAGES[self.stage as usize].0)?;
+        match self.offset {
+            None => Ok(()),
+            Some(Offset::Bytes(0)) => f.write_str(" bytes"),
+            Some(Offset::Bytes(bytes)) => write!(f, " after {}", Size(bytes)),
+            Some(Offset::Messages(messages)) => write!(f, " after message {messages}"),
+        }
+    }
+}

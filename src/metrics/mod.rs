@@ -1,0 +1,195 @@
+//! The registry, and the record of one exchange.
+//!
+//! Label values come from configuration or fixed sets, never from traffic, and handles are resolved when rules load.
+
+mod families;
+mod peak;
+mod record;
+mod route;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use families::Families;
+use parking_lot::Mutex;
+use prometheus::{Histogram, IntCounter, IntGauge, TextEncoder};
+pub use record::{Cause, Code, GRPC_STATUSES, Outcome, Record};
+pub use route::RouteMeter;
+
+use crate::net::{Instant, buffer};
+
+/// How long a removed rule is still reported, with `rule_armed` at 0.
+const RULE_RETENTION: Duration = Duration::from_secs(3_600);
+
+pub struct Metrics {
+    families: Arc<Families>,
+    workers: usize,
+    routes: Mutex<BTreeMap<[String; 2], Arc<RouteMeter>>>,
+    /// With when each was last seen in use.
+    rules: Mutex<BTreeMap<[String; 3], (Arc<RuleMeter>, Instant)>>,
+}
+
+pub struct ProxyMeter {
+    name: String,
+    families: Arc<Families>,
+    pub connections: IntGauge,
+    pub request_bytes: IntCounter,
+    pub response_bytes: IntCounter,
+}
+
+pub struct RuleMeter {
+    pub fired: IntCounter,
+    pub active: IntGauge,
+    armed: IntGauge,
+    pub timer_lateness: Histogram,
+}
+
+impl Metrics {
+    pub fn new(workers: usize) -> prometheus::Result<Metrics> {
+        Ok(Metrics { families: Arc::new(Families::new()?), workers, routes: Mutex::default(), rules: Mutex::default() })
+    }
+
+    pub fn proxy(&self, name: &str) -> ProxyMeter {
+        ProxyMeter {
+            name: name.to_owned(),
+            families: self.families.clone(),
+            connections: self.families.connections.with_label_values(&[name]),
+            request_bytes: self.families.bytes.with_label_values(&[name, "request"]),
+            response_bytes: self.families.bytes.with_label_values(&[name, "response"]),
+        }
+    }
+
+    pub fn route(&self, proxy: &str, route: &str) -> Arc<RouteMeter> {
+        let labels = [proxy, route].map(str::to_owned);
+        let create = || Arc::new(RouteMeter::new(self.families.clone(), labels.clone(), self.workers));
+        self.routes.lock().entry(labels.clone()).or_insert_with(create).clone()
+    }
+
+    pub fn rule(&self, proxy: &str, rule: &str, fault: &str) -> Arc<RuleMeter> {
+        let labels = [proxy, rule, fault];
+        let create = || RuleMeter {
+            fired: self.families.faults.with_label_values(&labels),
+            active: self.families.faults_active.with_label_values(&labels),
+            armed: self.families.rule_armed.with_label_values(&labels),
+            timer_lateness: self.families.timer_lateness.clone(),
+        };
+        let mut rules = self.rules.lock();
+        rules.entry(labels.map(str::to_owned)).or_insert_with(|| (Arc::new(create()), Instant::now())).0.clone()
+    }
+
+    pub fn count_reload(&self, succeeded: bool) {
+        self.families.reloads.with_label_values(&[if succeeded { "success" } else { "failure" }]).inc();
+    }
+
+    pub fn set_config_hash(&self, hash: &str) {
+        self.families.config.reset();
+        self.families.config.with_label_values(&[hash]).set(1);
+    }
+
+    /// How many of a proxy's exchanges have ended in each way.
+    pub fn outcomes(&self, proxy: &str) -> BTreeMap<Outcome, u64> {
+        let mut totals = BTreeMap::new();
+        for (_, route) in self.routes.lock().iter().filter(|([name, _], _)| name == proxy) {
+            route.add_outcomes_to(&mut totals);
+        }
+        totals
+    }
+
+    /// Everything, in Prometheus's text format. All rules but those in `armed` are reported as not armed.
+    pub fn scrape<'a>(&self, armed: impl IntoIterator<Item = &'a RuleMeter>) -> prometheus::Result<String> {
+        // Held to the end, so that one scrape never sees another's half-done work.
+        let routes = self.routes.lock();
+        routes.values().for_each(|route| route.publish());
+        self.rules.lock().values().for_each(|(rule, _)| rule.armed.set(0));
+        armed.into_iter().for_each(|rule| rule.armed.set(1));
+        self.families.buffered.set(buffer::used() as i64);
+        self.forget_old_rules();
+        TextEncoder::new().encode_to_string(&self.families.registry.gather())
+    }
+
+    fn forget_old_rules(&self) {
+        let now = Instant::now();
+        self.rules.lock().retain(|labels, (meter, last_used)| {
+            if Arc::strong_count(meter) > 1 {
+                *last_used = now;
+            }
+            let keep = now - *last_used < RULE_RETENTION;
+            if !keep {
+                let _ = self.families.faults.remove_label_values(labels);
+                let _ = self.families.faults_active.remove_label_values(labels);
+                let _ = self.families.rule_armed.remove_label_values(labels);
+            }
+            keep
+        });
+    }
+}
+
+impl ProxyMeter {
+    /// Counts a failure that no rule asked for.
+    pub fn count_error(&self, cause: &'static str) {
+        self.families.errors.with_label_values(&[self.name.as_str(), cause]).inc();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::advance;
+
+    use super::*;
+
+    fn sample(metrics: &Metrics, series: &str) -> Option<f64> {
+        let text = metrics.scrape([]).unwrap();
+        text.lines().find_map(|line| line.strip_prefix(series)?.rsplit(' ').next()?.parse().ok())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn starvation_shows_while_the_exchange_is_still_stuck() {
+        let metrics = Metrics::new(2).unwrap();
+        let route = metrics.route("p", "r");
+        let mut stuck = Record::open(route.clone(), 0, false, Instant::now());
+        advance(Duration::from_secs(1)).await;
+        stuck.wait_on(Cause::Injected);
+        let slow = Record::open(route, 1, false, Instant::now());
+        advance(Duration::from_secs(3)).await;
+
+        assert_eq!(sample(&metrics, "tarpit_in_flight{"), Some(2.0));
+        assert_eq!(sample(&metrics, "tarpit_oldest_in_flight_seconds"), Some(4.0));
+        assert_eq!(sample(&metrics, "tarpit_blocked_seconds_total{cause=\"injected\""), Some(3.0));
+        assert_eq!(sample(&metrics, "tarpit_blocked_seconds_total{cause=\"upstream\""), Some(4.0));
+
+        stuck.reach_upstream();
+        stuck.finish(Outcome::Abandoned, Code::None);
+        drop(slow);
+        assert_eq!(sample(&metrics, "tarpit_in_flight{"), Some(0.0));
+        assert_eq!(sample(&metrics, "tarpit_blocked_seconds_total{cause=\"injected\""), Some(3.0));
+        assert_eq!(sample(&metrics, "tarpit_caller_gave_up_seconds_sum"), Some(4.0));
+        assert_eq!(sample(&metrics, "tarpit_upstream_duration_seconds_sum"), Some(1.0));
+
+        advance(Duration::from_secs(55)).await;
+        assert_eq!(sample(&metrics, "tarpit_in_flight_peak"), Some(2.0));
+        advance(Duration::from_secs(15)).await;
+        assert_eq!(sample(&metrics, "tarpit_in_flight_peak"), Some(0.0));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_streaming_exchange_is_stuck_only_while_a_fault_holds_it() {
+        let metrics = Metrics::new(1).unwrap();
+        let mut stream = Record::open(metrics.route("p", "r"), 0, true, Instant::now());
+        advance(Duration::from_secs(9)).await;
+        assert_eq!(sample(&metrics, "tarpit_oldest_in_flight_seconds"), Some(0.0));
+        stream.wait_on(Cause::Injected);
+        advance(Duration::from_secs(2)).await;
+        assert_eq!(sample(&metrics, "tarpit_blocked_seconds_total{cause=\"upstream\""), Some(0.0));
+        assert_eq!(sample(&metrics, "tarpit_blocked_seconds_total{cause=\"injected\""), Some(2.0));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_removed_rule_is_reported_for_an_hour() {
+        let metrics = Metrics::new(1).unwrap();
+        metrics.rule("p", "r", "hang").fired.inc();
+        assert_eq!(sample(&metrics, "tarpit_faults_total"), Some(1.0));
+        advance(RULE_RETENTION).await;
+        assert_eq!(sample(&metrics, "tarpit_faults_total"), None);
+    }
+}

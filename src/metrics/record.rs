@@ -1,0 +1,172 @@
+//! The record of one exchange: open while it is in flight, and counted at most once.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::route::{RouteMeter, Wait};
+use crate::net::Instant;
+
+/// gRPC's status names, by number.
+pub const GRPC_STATUSES: [&str; 17] = [
+    "OK",
+    "CANCELLED",
+    "UNKNOWN",
+    "INVALID_ARGUMENT",
+    "DEADLINE_EXCEEDED",
+    "NOT_FOUND",
+    "ALREADY_EXISTS",
+    "PERMISSION_DENIED",
+    "RESOURCE_EXHAUSTED",
+    "FAILED_PRECONDITION",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+    "UNAUTHENTICATED",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outcome {
+    Forwarded,
+    Injected,
+    UpstreamError,
+    Abandoned,
+}
+
+/// What a caller is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Injected,
+    Queued,
+    Upstream,
+}
+
+/// The status that the caller was given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Code {
+    None,
+    Http(u16),
+    Grpc(u8),
+}
+
+impl Outcome {
+    pub const ALL: [Outcome; 4] = [Outcome::Forwarded, Outcome::Injected, Outcome::UpstreamError, Outcome::Abandoned];
+
+    pub fn label(self) -> &'static str {
+        ["forwarded", "injected", "upstream_error", "abandoned"][self as usize]
+    }
+}
+
+impl Cause {
+    pub const ALL: [Cause; 3] = [Cause::Injected, Cause::Queued, Cause::Upstream];
+
+    pub fn label(self) -> &'static str {
+        ["injected", "queued", "upstream"][self as usize]
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Code::None => f.write_str("none"),
+            Code::Http(status) => status.fmt(f),
+            Code::Grpc(status) => f.write_str(GRPC_STATUSES.get(usize::from(*status)).unwrap_or(&"UNKNOWN")),
+        }
+    }
+}
+
+/// Dropped without [`Record::finish`], it leaves only the time that it waited.
+pub struct Record {
+    route: Arc<RouteMeter>,
+    worker: usize,
+    slot: Option<usize>,
+    streaming: bool,
+    started: Instant,
+    cause: Cause,
+    cause_since: Instant,
+    /// Time spent on the upstream before `cause_since`.
+    upstream: Duration,
+    reached_upstream: bool,
+}
+
+impl Record {
+    pub fn open(route: Arc<RouteMeter>, worker: usize, streaming: bool, now: Instant) -> Record {
+        let cause = Cause::Upstream;
+        let slot =
+            Some(route.enter(worker, Wait { started: now, cause: stuck_on(cause, streaming), counted_until: now }));
+        let upstream = Duration::ZERO;
+        Record {
+            route,
+            worker,
+            slot,
+            streaming,
+            started: now,
+            cause,
+            cause_since: now,
+            upstream,
+            reached_upstream: false,
+        }
+    }
+
+    pub fn route(&self) -> &str {
+        self.route.name()
+    }
+
+    pub fn started(&self) -> Instant {
+        self.started
+    }
+
+    /// The caller has been waiting since before the exchange could be read.
+    pub fn backdate(&mut self, started: Instant) {
+        self.started = started;
+        self.slot.inspect(|&slot| self.route.backdate(self.worker, slot, started));
+    }
+
+    pub fn reach_upstream(&mut self) {
+        self.reached_upstream = true;
+    }
+
+    pub fn wait_on(&mut self, cause: Cause) {
+        if let Some(slot) = self.slot.filter(|_| cause != self.cause) {
+            let now = Instant::now();
+            (self.upstream, self.cause, self.cause_since) = (self.upstream_until(now), cause, now);
+            self.route.change_cause(self.worker, slot, stuck_on(cause, self.streaming), now);
+        }
+    }
+
+    pub fn finish(mut self, outcome: Outcome, code: Code) {
+        let now = Instant::now();
+        let duration = (now - self.started).as_secs_f64();
+        self.route.request_duration.observe(duration);
+        if self.reached_upstream {
+            self.route.upstream_duration.observe(self.upstream_until(now).as_secs_f64());
+        }
+        if outcome == Outcome::Abandoned {
+            self.route.gave_up.observe(duration);
+        }
+        self.leave(Some((outcome, code)), || now);
+    }
+
+    fn upstream_until(&self, now: Instant) -> Duration {
+        self.upstream + if self.cause == Cause::Upstream { now - self.cause_since } else { Duration::ZERO }
+    }
+
+    fn leave(&mut self, result: Option<(Outcome, Code)>, now: impl FnOnce() -> Instant) {
+        if let Some(slot) = self.slot.take() {
+            self.route.leave(self.worker, slot, result, now());
+        }
+    }
+}
+
+fn stuck_on(cause: Cause, streaming: bool) -> Option<Cause> {
+    Some(cause).filter(|cause| !streaming || *cause != Cause::Upstream)
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        self.leave(None, Instant::now);
+    }
+}

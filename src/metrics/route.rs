@@ -1,0 +1,135 @@
+//! The exchanges of one route. Those in flight are listed, so that a scrape can see how long they have waited.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use prometheus::{Histogram, IntCounter};
+use slab::Slab;
+
+use super::families::Families;
+use super::peak::Peak;
+use super::{Cause, Code, Outcome};
+use crate::net::Instant;
+
+pub struct RouteMeter {
+    families: Arc<Families>,
+    labels: [String; 2],
+    /// One for each worker, so that only a scrape ever contends for the lock.
+    shards: Box<[Mutex<Shard>]>,
+    in_flight: Peak,
+    pub(super) request_duration: Histogram,
+    pub(super) upstream_duration: Histogram,
+    pub(super) gave_up: Histogram,
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Shard {
+    waits: Slab<Wait>,
+    /// By cause, since the last scrape.
+    blocked: [Duration; Cause::ALL.len()],
+    counters: Vec<(Outcome, Code, IntCounter)>,
+}
+
+pub(super) struct Wait {
+    pub started: Instant,
+    /// `None` for an exchange that is long-lived on purpose.
+    pub cause: Option<Cause>,
+    pub counted_until: Instant,
+}
+
+impl Wait {
+    /// Never counts a moment twice or takes one back, in whatever order a worker and a scrape read the clock.
+    fn count_into(&mut self, blocked: &mut [Duration], now: Instant) {
+        if let Some(cause) = self.cause {
+            blocked[cause as usize] += now.saturating_duration_since(self.counted_until);
+        }
+        self.counted_until = self.counted_until.max(now);
+    }
+}
+
+impl RouteMeter {
+    pub(super) fn new(families: Arc<Families>, labels: [String; 2], workers: usize) -> RouteMeter {
+        RouteMeter {
+            shards: (0..workers).map(|_| Mutex::default()).collect(),
+            in_flight: Peak::new(),
+            request_duration: families.request_duration.with_label_values(&labels),
+            upstream_duration: families.upstream_duration.with_label_values(&labels),
+            gave_up: families.gave_up.with_label_values(&labels),
+            families,
+            labels,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.labels[1]
+    }
+
+    pub(super) fn enter(&self, worker: usize, wait: Wait) -> usize {
+        self.in_flight.raise();
+        self.shards[worker].lock().waits.insert(wait)
+    }
+
+    pub(super) fn change_cause(&self, worker: usize, slot: usize, cause: Option<Cause>, now: Instant) {
+        let Shard { waits, blocked, .. } = &mut *self.shards[worker].lock();
+        waits[slot].count_into(blocked, now);
+        waits[slot].cause = cause;
+    }
+
+    pub(super) fn backdate(&self, worker: usize, slot: usize, started: Instant) {
+        self.shards[worker].lock().waits[slot].started = started;
+    }
+
+    pub(super) fn leave(&self, worker: usize, slot: usize, result: Option<(Outcome, Code)>, now: Instant) {
+        let Shard { waits, blocked, counters } = &mut *self.shards[worker].lock();
+        waits.remove(slot).count_into(blocked, now);
+        self.in_flight.lower(now);
+        let Some((outcome, code)) = result else { return };
+        if let Some((.., counter)) = counters.iter().find(|(o, c, _)| (*o, *c) == (outcome, code)) {
+            return counter.inc();
+        }
+        let [proxy, route] = &self.labels;
+        let counter = self.families.requests.with_label_values(&[proxy, route, outcome.label(), &code.to_string()]);
+        counter.inc();
+        counters.push((outcome, code, counter));
+    }
+
+    pub(super) fn add_outcomes_to(&self, totals: &mut BTreeMap<Outcome, u64>) {
+        // Shards share the counter of a series.
+        let mut series = BTreeMap::new();
+        for shard in &self.shards {
+            series.extend(
+                shard.lock().counters.iter().map(|(outcome, code, counter)| ((*outcome, *code), counter.get())),
+            );
+        }
+        for ((outcome, _), count) in series {
+            *totals.entry(outcome).or_default() += count;
+        }
+    }
+
+    /// Brings the series that move with time up to date.
+    pub(super) fn publish(&self) {
+        let now = Instant::now();
+        let mut total = [Duration::ZERO; Cause::ALL.len()];
+        let mut oldest = now;
+        for shard in &self.shards {
+            let Shard { waits, blocked, .. } = &mut *shard.lock();
+            for (_, wait) in waits.iter_mut().filter(|(_, wait)| wait.cause.is_some()) {
+                wait.count_into(blocked, now);
+                oldest = oldest.min(wait.started);
+            }
+            total.iter_mut().zip(std::mem::take(blocked)).for_each(|(total, blocked)| *total += blocked);
+        }
+        let [proxy, route] = &self.labels;
+        for cause in Cause::ALL {
+            let series = self.families.blocked.with_label_values(&[proxy, route, cause.label()]);
+            series.inc_by(total[cause as usize].as_secs_f64());
+        }
+        let (current, peak) = self.in_flight.read(now);
+        self.families.in_flight.with_label_values(&self.labels).set(current.into());
+        self.families.in_flight_peak.with_label_values(&self.labels).set(peak.into());
+        self.families.oldest.with_label_values(&self.labels).set((now - oldest).as_secs_f64());
+    }
+}

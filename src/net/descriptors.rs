@@ -1,0 +1,71 @@
+//! Rations file descriptors, so that traffic can never take those that the admin port and reloading need.
+
+use std::io;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// Standard streams, the control runtime, admin connections, files being reloaded and DNS look-ups.
+const RESERVED: u64 = 32;
+const RESERVED_PER_WORKER: u64 = 5;
+/// The soft limit where the hard one is unlimited, as on macOS, which refuses more than this.
+const UNLIMITED: u64 = 10_240;
+
+static RATION: AtomicU64 = AtomicU64::new(u64::MAX);
+static USED: AtomicU64 = AtomicU64::new(0);
+static INHERITED: OnceLock<Rlimit> = OnceLock::new();
+
+/// Raises the soft limit as far as allowed, and returns the limit now in force.
+pub fn raise_limit(workers: usize) -> u64 {
+    let inherited = *INHERITED.get_or_init(|| getrlimit(Resource::Nofile));
+    let wanted = inherited.maximum.unwrap_or(UNLIMITED).max(inherited.current.unwrap_or(0));
+    // On failure the inherited limit stays, and is what gets rationed.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..inherited });
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let reserved = RESERVED + RESERVED_PER_WORKER * workers as u64;
+    RATION.store(limit.saturating_sub(reserved).max(limit / 4), Relaxed);
+    limit
+}
+
+/// Starts `command` under the limit that tarpit itself was given, since a raised one breaks users of `select`.
+pub fn restore_limit_for(command: &mut tokio::process::Command) {
+    if let Some(&inherited) = INHERITED.get() {
+        // SAFETY: the closure makes one system call and does not allocate, so it may run between fork and exec.
+        unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, inherited)?)) };
+    }
+}
+
+/// One descriptor of the ration, given back on drop.
+pub(super) struct Descriptor(());
+
+impl Descriptor {
+    /// Stops short of the whole ration, so that callers who are already in can still reach their upstream.
+    pub fn for_caller() -> io::Result<Descriptor> {
+        let ration = RATION.load(Relaxed);
+        Self::within(ration - (ration / 8).clamp(ration.min(4), 1024))
+    }
+
+    pub fn for_upstream() -> io::Result<Descriptor> {
+        Self::within(RATION.load(Relaxed))
+    }
+
+    pub fn for_listener() -> io::Result<Descriptor> {
+        Self::within(u64::MAX)
+    }
+
+    fn within(ration: u64) -> io::Result<Descriptor> {
+        let (used, descriptor) = (USED.fetch_add(1, Relaxed), Descriptor(()));
+        if used < ration { Ok(descriptor) } else { Err(io::Error::from_raw_os_error(libc::EMFILE)) }
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        USED.fetch_sub(1, Relaxed);
+    }
+}
+
+pub fn are_exhausted(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}

@@ -1,0 +1,178 @@
+//! A listening port, which can also refuse or ignore connects while staying ours.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::rc::Rc;
+
+use socket2::Domain;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::descriptors::Descriptor;
+use super::tcp::Tcp;
+use super::{Socket, sys};
+
+/// The kernel lowers this to its own maximum.
+const BACKLOG: i32 = 65_535;
+
+/// A bound port that is not yet tied to a thread.
+pub struct Port {
+    socket: socket2::Socket,
+    address: SocketAddr,
+    descriptor: Descriptor,
+}
+
+impl Port {
+    pub fn listen(address: SocketAddr) -> io::Result<Port> {
+        let descriptor = Descriptor::for_listener()?;
+        let socket = bind(address)?;
+        socket.listen(BACKLOG)?;
+        let address = socket.local_addr()?.as_socket().unwrap_or(address);
+        Ok(Port { socket, address, descriptor })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+/// `SO_REUSEPORT` is never set: a taken port must stay an error.
+fn bind(address: SocketAddr) -> io::Result<socket2::Socket> {
+    let socket = sys::new_socket(Domain::for_address(address))?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+pub fn bind_error(address: SocketAddr, error: &io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::AddrInUse => format!("cannot listen on {address}: port {} is already in use", address.port()),
+        _ => format!("cannot listen on {address}: {error}"),
+    }
+}
+
+/// What happens to a connect.
+#[derive(Clone, Copy)]
+pub enum Mode {
+    Accept,
+    Refuse,
+    Ignore,
+}
+
+pub struct Listener {
+    address: SocketAddr,
+    state: State,
+    /// Where our own connection came from. It is not a caller.
+    plug_address: Option<SocketAddr>,
+    _rationed: Descriptor,
+}
+
+enum State {
+    Accepting(AsyncFd<socket2::Socket>),
+    /// The accept queue holds one connection, and `_plug` is it.
+    Ignoring {
+        socket: socket2::Socket,
+        _plug: socket2::Socket,
+    },
+    /// Bound, so that the port stays ours, but not listening.
+    Refusing(socket2::Socket),
+    /// A change of state failed halfway.
+    Unbound,
+}
+
+/// A new connection that is not yet tied to a thread.
+pub struct Accepted {
+    socket: socket2::Socket,
+    descriptor: Descriptor,
+    pub peer: SocketAddr,
+}
+
+impl Accepted {
+    pub fn into_socket(self) -> io::Result<Socket> {
+        Ok(Socket::new(Rc::new(Tcp::new(self.socket, self.descriptor)?)))
+    }
+}
+
+impl Listener {
+    pub fn new(port: Port) -> io::Result<Listener> {
+        let state = State::Accepting(sys::register(port.socket, Interest::READABLE)?);
+        Ok(Listener { address: port.address, state, plug_address: None, _rationed: port.descriptor })
+    }
+
+    /// Never resolves while connects are refused or ignored.
+    pub async fn accept(&mut self) -> io::Result<Accepted> {
+        let State::Accepting(listener) = &self.state else { return std::future::pending().await };
+        loop {
+            let mut readiness = listener.readable().await?;
+            let descriptor = Descriptor::for_caller()?;
+            let (socket, peer) = match readiness.try_io(|listener| sys::accept(listener.get_ref())) {
+                Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                Ok(result) => result?,
+                Err(_would_block) => continue,
+            };
+            let Some(peer) = peer.as_socket() else { continue };
+            if self.plug_address.take_if(|plug| *plug == peer).is_none() {
+                return Ok(Accepted {
+                    socket,
+                    descriptor,
+                    peer: SocketAddr::new(peer.ip().to_canonical(), peer.port()),
+                });
+            }
+        }
+    }
+
+    pub fn set_mode(&mut self, mode: Mode) -> io::Result<()> {
+        match (mode, &self.state) {
+            (Mode::Accept, State::Accepting(_))
+            | (Mode::Refuse, State::Refusing(_))
+            | (Mode::Ignore, State::Ignoring { .. }) => Ok(()),
+            (Mode::Accept, _) => self.resume(),
+            (Mode::Refuse, _) => self.refuse(),
+            (Mode::Ignore, _) => self.ignore(),
+        }
+    }
+
+    fn resume(&mut self) -> io::Result<()> {
+        let socket = self.take_listening(BACKLOG)?;
+        self.state = State::Accepting(sys::register(socket, Interest::READABLE)?);
+        Ok(())
+    }
+
+    fn refuse(&mut self) -> io::Result<()> {
+        self.state = State::Unbound;
+        let socket = bind(self.address)?;
+        // Otherwise another process could bind the port while nobody listens on it.
+        socket.set_reuse_address(false)?;
+        self.state = State::Refusing(socket);
+        Ok(())
+    }
+
+    /// Lets connects time out, by shrinking the accept queue to one place and filling it.
+    fn ignore(&mut self) -> io::Result<()> {
+        let socket = self.take_listening(0)?;
+        let mut target = self.address;
+        if target.ip().is_unspecified() {
+            target.set_ip(if target.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+        }
+        let plug = sys::new_socket(Domain::for_address(target))?;
+        // Left in progress if a caller took the place first, which fills the queue just as well.
+        let _ = plug.connect(&target.into());
+        self.plug_address = plug.local_addr()?.as_socket();
+        self.state = State::Ignoring { socket, _plug: plug };
+        Ok(())
+    }
+
+    fn take_listening(&mut self, backlog: i32) -> io::Result<socket2::Socket> {
+        let socket = match std::mem::replace(&mut self.state, State::Unbound) {
+            State::Accepting(listener) => listener.into_inner(),
+            State::Ignoring { socket, .. } | State::Refusing(socket) => socket,
+            State::Unbound => bind(self.address)?,
+        };
+        socket.set_reuse_address(true)?;
+        socket.listen(backlog)?;
+        Ok(socket)
+    }
+}

@@ -1,0 +1,21 @@
+//! Sockets, TLS, DNS and precise timers: all platform code and any `unsafe`.
+#![allow(unsafe_code)]
+
+mod address;
+pub mod buffer;
+pub mod descriptors;
+mod dial;
+mod listener;
+mod socket;
+mod sys;
+mod tcp;
+pub mod timer;
+pub mod tls;
+
+pub use address::{Endpoint, listen_address, overlap, reaches};
+pub use dial::{DialError, Dialer};
+pub use listener::{Accepted, Listener, Mode, Port, bind_error};
+pub use socket::{End, Socket};
+pub use sys::{CAN_BLACKHOLE, can_drop_packets};
+/// Follows tokio's clock, so that logic can be tested on paused time.
+pub use tokio::time::Instant;

@@ -1,0 +1,370 @@
+//! One end of a connection, plain or TLS. Clones share it, so that a fault can reach what hyper is reading from.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+
+use super::buffer::{self, Charge};
+use super::sys;
+use super::tcp::Tcp;
+
+/// How far a held connection is read, in order to see its peer leave.
+const MAX_READ_AHEAD: usize = 1 << 20;
+const READ_AHEAD_STEP: usize = 16 << 10;
+/// How long a closing connection waits for a silent peer to close too.
+const LINGER: Duration = Duration::from_secs(2);
+/// How long it waits for a peer that keeps sending.
+const MAX_LINGER: Duration = Duration::from_secs(30);
+
+/// How a connection ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Fin,
+    Reset,
+}
+
+#[derive(Clone)]
+pub struct Socket(Rc<Shared>);
+
+struct Shared {
+    tcp: Rc<Tcp>,
+    tls: OnceCell<Box<RefCell<TlsStream<Socket>>>>,
+    /// A TLS handshake owns the incoming bytes.
+    handshaking: Cell<bool>,
+    tls_failure: Cell<Option<Box<str>>>,
+    ahead: RefCell<Ahead>,
+    hangup: RefCell<Option<Pin<Box<dyn Future<Output = ()>>>>>,
+    peer_end: Cell<Option<End>>,
+    /// Reading has reached the end; `peer_end` alone may be known earlier.
+    exhausted: Cell<bool>,
+    write_blocked: Cell<bool>,
+    bytes_read: Cell<u64>,
+    bytes_written: Cell<u64>,
+}
+
+#[derive(Default)]
+struct Ahead {
+    bytes: VecDeque<u8>,
+    charge: Charge,
+}
+
+impl Socket {
+    pub(super) fn new(tcp: Rc<Tcp>) -> Socket {
+        Socket(Rc::new(Shared {
+            tcp,
+            tls: OnceCell::new(),
+            handshaking: Cell::default(),
+            tls_failure: Cell::default(),
+            ahead: RefCell::default(),
+            hangup: RefCell::default(),
+            peer_end: Cell::default(),
+            exhausted: Cell::default(),
+            write_blocked: Cell::default(),
+            bytes_read: Cell::default(),
+            bytes_written: Cell::default(),
+        }))
+    }
+
+    pub async fn accept_tls(&self, config: Arc<rustls::ServerConfig>) -> io::Result<()> {
+        self.secure(async |raw| Ok(TlsAcceptor::from(config).accept(raw).await?.into())).await
+    }
+
+    pub async fn connect_tls(&self, config: Arc<rustls::ClientConfig>, name: ServerName<'static>) -> io::Result<()> {
+        self.secure(async |raw| Ok(TlsConnector::from(config).connect(name, raw).await?.into())).await
+    }
+
+    async fn secure(&self, handshake: impl AsyncFnOnce(Socket) -> io::Result<TlsStream<Socket>>) -> io::Result<()> {
+        let raw = Socket::new(self.0.tcp.clone());
+        raw.0.ahead.swap(&self.0.ahead);
+        self.0.handshaking.set(true);
+        let stream = handshake(raw).await;
+        self.0.handshaking.set(false);
+        let stream = stream?;
+        self.0.tls.get_or_init(|| Box::new(RefCell::new(stream)));
+        Ok(())
+    }
+
+    /// The protocol agreed on by ALPN.
+    pub fn protocol(&self) -> Option<Vec<u8>> {
+        self.0.tls.get()?.borrow().get_ref().1.alpn_protocol().map(<[u8]>::to_vec)
+    }
+
+    /// Under TLS 1.3, a server's refusal of our certificate shows only at the first read.
+    pub fn take_tls_failure(&self) -> Option<Box<str>> {
+        self.0.tls_failure.take()
+    }
+
+    /// How the peer ended the connection, if that has been seen.
+    pub fn peer_end(&self) -> Option<End> {
+        self.0.peer_end.get()
+    }
+
+    /// Whether the last write or flush had to wait.
+    pub fn is_write_blocked(&self) -> bool {
+        self.0.write_blocked.get()
+    }
+
+    /// Bytes read and written since the last call, without TLS overhead.
+    pub fn take_traffic(&self) -> (u64, u64) {
+        (self.0.bytes_read.take(), self.0.bytes_written.take())
+    }
+
+    pub fn has_unread(&self) -> bool {
+        !self.0.ahead.borrow().bytes.is_empty()
+    }
+
+    /// Puts bytes back, to be read before any others.
+    pub fn unread(&self, bytes: &[u8]) {
+        let mut ahead = self.0.ahead.borrow_mut();
+        ahead.bytes.extend(bytes);
+        ahead.bytes.rotate_right(bytes.len());
+    }
+
+    /// Whether the stream begins with `prefix`. Consumes nothing, and decides at the first byte that differs.
+    pub fn poll_starts_with(&self, cx: &mut Context<'_>, prefix: &[u8]) -> Poll<bool> {
+        loop {
+            let ahead = self.0.ahead.borrow();
+            let agrees = ahead.bytes.iter().zip(prefix).all(|(a, b)| a == b);
+            if !agrees || ahead.bytes.len() >= prefix.len() {
+                return Poll::Ready(agrees);
+            }
+            drop(ahead);
+            if !ready!(self.poll_read_ahead(cx)) {
+                return Poll::Ready(false);
+            }
+        }
+    }
+
+    /// Resolves when the peer has ended the connection. A FIN waits behind unread data, so this reads ahead.
+    pub fn poll_gone(&self, cx: &mut Context<'_>) -> Poll<End> {
+        loop {
+            if let Some(end) = self.peer_end() {
+                return Poll::Ready(end);
+            }
+            let held = self.0.ahead.borrow().bytes.len();
+            if self.0.handshaking.get() || held >= MAX_READ_AHEAD || (held > 0 && !buffer::has_room()) {
+                return self.poll_hangup(cx);
+            }
+            if ready!(self.poll_read_ahead(cx)) {
+                // The usual reader may have been waiting for these very bytes.
+                cx.waker().wake_by_ref();
+            }
+        }
+    }
+
+    /// Like [`Socket::poll_gone`] without reading, so it misses a FIN that the peer has had no room to send.
+    pub fn poll_hangup(&self, cx: &mut Context<'_>) -> Poll<End> {
+        if let Some(end) = self.peer_end() {
+            return Poll::Ready(end);
+        }
+        let mut hangup = self.0.hangup.borrow_mut();
+        let watch = hangup.get_or_insert_with(|| {
+            let tcp = self.0.tcp.clone();
+            Box::pin(async move { tcp.hangup().await })
+        });
+        ready!(watch.as_mut().poll(cx));
+        let end = if self.0.tcp.raw().peer_addr().is_err() { End::Reset } else { End::Fin };
+        self.0.peer_end.set(Some(end));
+        Poll::Ready(end)
+    }
+
+    /// Returns false at the end of the stream.
+    fn poll_read_ahead(&self, cx: &mut Context<'_>) -> Poll<bool> {
+        let mut space = [MaybeUninit::uninit(); READ_AHEAD_STEP];
+        let mut read = ReadBuf::uninit(&mut space);
+        let _ = ready!(self.poll_transport(cx, &mut read));
+        let ahead = &mut *self.0.ahead.borrow_mut();
+        ahead.bytes.extend(read.filled());
+        ahead.charge.set(ahead.bytes.capacity());
+        Poll::Ready(!read.filled().is_empty())
+    }
+
+    pub fn poll_read(&self, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.has_unread() {
+            let mut ahead = self.0.ahead.borrow_mut();
+            let (front, _) = ahead.bytes.as_slices();
+            let taken = front.len().min(into.remaining());
+            into.put_slice(&front[..taken]);
+            ahead.bytes.drain(..taken);
+            if ahead.bytes.is_empty() {
+                *ahead = Ahead::default();
+            }
+            return Poll::Ready(Ok(()));
+        }
+        self.poll_transport(cx, into)
+    }
+
+    /// [`Socket::poll_read`] for hyper's buffer type.
+    pub fn poll_read_cursor(
+        &self,
+        cx: &mut Context<'_>,
+        mut cursor: hyper::rt::ReadBufCursor<'_>,
+    ) -> Poll<io::Result<()>> {
+        // SAFETY: `ReadBuf` never de-initialises bytes.
+        let mut into = ReadBuf::uninit(unsafe { cursor.as_mut() });
+        ready!(self.poll_read(cx, &mut into))?;
+        let read = into.filled().len();
+        // SAFETY: that many bytes were just filled.
+        unsafe { cursor.advance(read) };
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_transport(&self, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if !self.0.exhausted.get() {
+            let before = into.filled().len();
+            let result = ready!(match self.0.tls.get() {
+                Some(tls) => Pin::new(&mut *tls.borrow_mut()).poll_read(cx, into),
+                None => self.0.tcp.poll_read(cx, into),
+            });
+            self.0.bytes_read.update(|total| total + (into.filled().len() - before) as u64);
+            let end = match &result {
+                Ok(()) if into.filled().len() > before || into.remaining() == 0 => return Poll::Ready(Ok(())),
+                Ok(()) => End::Fin,
+                // Many TLS peers close without `close_notify`.
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => End::Fin,
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    self.0.tls_failure.set(Some(error.to_string().into()));
+                    End::Reset
+                }
+                Err(_) => End::Reset,
+            };
+            self.0.exhausted.set(true);
+            if end == End::Reset {
+                self.0.peer_end.set(Some(end));
+                return Poll::Ready(result);
+            }
+            // The kernel reports a reset only once, and a write may have been told first.
+            self.0.peer_end.update(|known| known.or(Some(end)));
+        }
+        Poll::Ready(match self.peer_end() {
+            Some(End::Reset) => Err(io::ErrorKind::ConnectionReset.into()),
+            _ => Ok(()),
+        })
+    }
+
+    pub fn poll_write(&self, cx: &mut Context<'_>, pieces: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        let written = ready!(self.note_write(match self.0.tls.get() {
+            Some(tls) => Pin::new(&mut *tls.borrow_mut()).poll_write_vectored(cx, pieces),
+            None => self.0.tcp.poll_write(cx, pieces),
+        }))?;
+        self.0.bytes_written.update(|total| total + written as u64);
+        Poll::Ready(Ok(written))
+    }
+
+    pub fn poll_flush(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.note_write(match self.0.tls.get() {
+            Some(tls) => Pin::new(&mut *tls.borrow_mut()).poll_flush(cx),
+            None => Poll::Ready(Ok(())),
+        })
+    }
+
+    /// Sends FIN after all that was written.
+    pub fn poll_shutdown(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        match self.0.tls.get() {
+            Some(tls) => Pin::new(&mut *tls.borrow_mut()).poll_shutdown(cx),
+            None => Poll::Ready(self.0.tcp.raw().shutdown(Shutdown::Write)),
+        }
+    }
+
+    fn note_write<T>(&self, result: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+        self.0.write_blocked.set(result.is_pending());
+        if let Poll::Ready(Err(error)) = &result {
+            // EPIPE means that the peer's FIN came first, and the reset only answered a later write.
+            let end = if error.kind() == io::ErrorKind::BrokenPipe { End::Fin } else { End::Reset };
+            self.0.peer_end.update(|known| known.or(Some(end)));
+        }
+        result
+    }
+
+    /// Silences the connection down to its ACKs, or ends that. Does nothing where the process may not.
+    pub fn drop_packets(&self, drop: bool) {
+        let _ = sys::drop_packets(self.0.tcp.raw(), drop);
+    }
+
+    /// Makes the connection end in RST when its last clone is dropped, whatever is still unsent.
+    fn reset_on_drop(&self) {
+        let _ = self.0.tcp.raw().set_linger(Some(Duration::ZERO));
+    }
+
+    /// Like [`Socket::finish`], for a peer that is owed no more bytes.
+    pub fn abandon(&self, end: End) {
+        match end {
+            End::Reset => self.reset_on_drop(),
+            End::Fin if self.0.tls.get().is_some() => drop(self.poll_shutdown(&mut Context::from_waker(Waker::noop()))),
+            End::Fin => {}
+        }
+    }
+
+    /// Prepares the connection to end as told, without losing what was written. Dropping every clone completes it.
+    pub async fn finish(&self, end: End) {
+        match end {
+            _ if self.peer_end() == Some(End::Reset) => {}
+            End::Reset => {
+                self.reset_on_drop();
+                let _ = poll_fn(|cx| self.poll_flush(cx)).await;
+                self.0.tcp.delivered().await;
+            }
+            End::Fin if self.0.exhausted.get() && self.0.tls.get().is_none() => {}
+            End::Fin => {
+                if poll_fn(|cx| self.poll_shutdown(cx)).await.is_ok() {
+                    let _ = tokio::time::timeout(MAX_LINGER, self.discard_input()).await;
+                }
+            }
+        }
+    }
+
+    /// Closing with unread input would send RST, which can cost the peer bytes that it has not read yet.
+    async fn discard_input(&self) {
+        let discard = |cx: &mut Context<'_>| {
+            let mut space = [MaybeUninit::uninit(); READ_AHEAD_STEP];
+            let mut read = ReadBuf::uninit(&mut space);
+            self.0.tcp.poll_read(cx, &mut read).map(|_| !read.filled().is_empty())
+        };
+        self.0.ahead.take();
+        while tokio::time::timeout(LINGER, poll_fn(discard)).await == Ok(true) {}
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        Socket::poll_read(&self, cx, into)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Socket::poll_write(&self, cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        pieces: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Socket::poll_write(&self, cx, pieces)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Socket::poll_flush(&self, cx)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Socket::poll_shutdown(&self, cx)
+    }
+}

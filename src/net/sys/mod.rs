@@ -1,0 +1,25 @@
+//! What differs between platforms. Linux has everything; elsewhere there is a plain path, or a refusal.
+
+#[cfg(target_os = "linux")]
+mod linux;
+// Compiled into Linux test builds too, so that it is checked without a Mac.
+#[cfg(any(test, not(target_os = "linux")))]
+#[cfg_attr(target_os = "linux", allow(dead_code))]
+pub mod plain;
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+#[cfg(target_os = "linux")]
+pub use linux::*;
+#[cfg(not(target_os = "linux"))]
+pub use plain::*;
+
+/// Has the runtime watch a descriptor.
+pub fn register<T: AsRawFd + Into<OwnedFd>>(owner: T, interest: Interest) -> io::Result<AsyncFd<T>> {
+    // SAFETY: `T` owns its descriptor, and nothing here replaces a registered value, so it stays open and the same.
+    Ok(unsafe { AsyncFd::register_with_interest(owner, interest) }?)
+}

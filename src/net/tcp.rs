@@ -1,0 +1,83 @@
+//! A non-blocking TCP connection that is used through shared references.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use socket2::Domain;
+use tokio::io::unix::AsyncFd;
+use tokio::io::{Interest, ReadBuf};
+
+use super::descriptors::Descriptor;
+use super::sys;
+
+pub(super) struct Tcp {
+    fd: AsyncFd<socket2::Socket>,
+    _rationed: Descriptor,
+}
+
+impl Tcp {
+    pub fn new(socket: socket2::Socket, descriptor: Descriptor) -> io::Result<Tcp> {
+        Ok(Tcp { fd: sys::register(socket, Interest::READABLE | Interest::WRITABLE)?, _rationed: descriptor })
+    }
+
+    pub async fn connect(address: SocketAddr) -> io::Result<Tcp> {
+        let descriptor = Descriptor::for_upstream()?;
+        let socket = sys::new_socket(Domain::for_address(address))?;
+        match socket.connect(&address.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+            _ => {}
+        }
+        let tcp = Tcp::new(socket, descriptor)?;
+        tcp.fd.writable().await?.retain_ready();
+        tcp.raw().take_error()?.map_or(Ok(tcp), Err)
+    }
+
+    pub fn raw(&self) -> &socket2::Socket {
+        self.fd.get_ref()
+    }
+
+    pub fn poll_read(&self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        loop {
+            let mut readiness = ready!(self.fd.poll_read_ready(cx))?;
+            let room = buffer.remaining();
+            // SAFETY: `recv` only writes initialised bytes.
+            let Ok(result) = readiness.try_io(|_| self.raw().recv(unsafe { buffer.unfilled_mut() })) else { continue };
+            let read = result?;
+            // A short read emptied the socket, which saves the call that would only find that out.
+            if 0 < read && read < room {
+                readiness.clear_ready();
+            }
+            // SAFETY: `recv` initialised that many bytes.
+            unsafe { buffer.assume_init(read) };
+            buffer.advance(read);
+            return Poll::Ready(Ok(()));
+        }
+    }
+
+    pub fn poll_write(&self, cx: &mut Context<'_>, pieces: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        loop {
+            let sent = ready!(self.fd.poll_write_ready(cx))?.try_io(|_| match pieces {
+                [piece] => self.raw().send_with_flags(piece, sys::SEND_FLAGS),
+                _ => self.raw().send_vectored_with_flags(pieces, sys::SEND_FLAGS),
+            });
+            if let Ok(result) = sent {
+                return Poll::Ready(result);
+            }
+        }
+    }
+
+    pub async fn hangup(&self) {
+        sys::hangup(&self.fd).await;
+    }
+
+    /// Waits until the peer has all that was written, or is gone. No event announces that, so it polls.
+    pub async fn delivered(&self) {
+        let mut pause = Duration::from_millis(1);
+        while sys::unacknowledged(self.raw()).is_ok_and(|bytes| bytes > 0) && self.raw().peer_addr().is_ok() {
+            tokio::time::sleep(pause).await;
+            pause = (pause + pause / 4).min(Duration::from_millis(200));
+        }
+    }
+}

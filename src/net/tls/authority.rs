@@ -1,0 +1,74 @@
+//! The local certificate authority behind `tls: auto`. It is kept on disk, so that it has to be trusted only once.
+
+use std::error::Error;
+use std::fs::{self, DirBuilder};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+};
+use tempfile::NamedTempFile;
+
+use super::{Identity, identity};
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+pub struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    /// The certificate that callers have to trust.
+    pub certificate: PathBuf,
+}
+
+impl Authority {
+    /// Opens the authority in `folder`, making it on first use.
+    pub fn open(folder: &Path) -> Result<Authority, Box<dyn Error>> {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        let key = read_or_create(&folder.join("ca-key.pem"), 0o600, || Ok(KeyPair::generate()?.serialize_pem()))?;
+        let key = KeyPair::from_pem(&key)?;
+        let mut params = params("tarpit local CA", Vec::new(), 3_650)?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let certificate = folder.join("ca.pem");
+        read_or_create(&certificate, 0o644, || Ok(params.self_signed(&key)?.pem()))?;
+        Ok(Authority { issuer: Issuer::new(params, key), certificate })
+    }
+
+    pub fn issue(&self, names: Vec<String>) -> Result<Identity, Box<dyn Error>> {
+        // Apple's clients refuse a server certificate that is valid for over 825 days.
+        let mut params = params("tarpit", names, 800)?;
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.use_authority_key_identifier_extension = true;
+        let key = KeyPair::generate()?;
+        let certificate = params.signed_by(&key, &self.issuer)?;
+        Ok(identity(vec![certificate.into()], &key.serialize_pem())?)
+    }
+}
+
+fn params(subject: &str, names: Vec<String>, days: u32) -> Result<CertificateParams, Box<dyn Error>> {
+    let mut params = CertificateParams::new(names)?;
+    params.distinguished_name.push(DnType::CommonName, subject);
+    params.not_before = (std::time::SystemTime::now() - DAY).into();
+    params.not_after = params.not_before + DAY * days;
+    Ok(params)
+}
+
+/// Of several processes that start at once, one creates the file and all read that one.
+fn read_or_create(
+    path: &Path,
+    mode: u32,
+    create: impl FnOnce() -> Result<String, rcgen::Error>,
+) -> Result<String, Box<dyn Error>> {
+    if !path.exists() {
+        let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        draft.write_all(create()?.as_bytes())?;
+        draft.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+        match draft.persist_noclobber(path) {
+            Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => return Err(failure.error.into()),
+            _ => {}
+        }
+    }
+    Ok(fs::read_to_string(path)?)
+}

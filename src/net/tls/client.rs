@@ -1,0 +1,139 @@
+//! TLS toward upstreams.
+
+use std::io;
+use std::sync::{Arc, LazyLock};
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::sign::SingleCertAndKey;
+use rustls::{
+    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+};
+
+use super::{Certificates, Identity, PROVIDER, roots};
+use crate::net::Socket;
+
+static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    Arc::new(roots)
+});
+
+/// Whose certificates are accepted.
+pub enum Trust {
+    System,
+    Only(Certificates),
+    Anyone,
+}
+
+/// The protocols to offer by ALPN, unless the configuration names its own.
+pub type Offer<'a> = &'a [&'a [u8]];
+
+pub struct UpstreamTls {
+    config: ClientConfig,
+    name: ServerName<'static>,
+}
+
+impl UpstreamTls {
+    pub fn new(name: &str, trust: Trust, identity: Option<Identity>, protocols: &[String]) -> Result<Self, String> {
+        let name =
+            ServerName::try_from(name.to_owned()).map_err(|_| format!("`{name}` is not a valid TLS server name"))?;
+        let verifier = match trust {
+            Trust::System if SYSTEM_ROOTS.is_empty() => {
+                return Err(
+                    "this system has no root certificates: install them, or set `upstream_tls: { ca: FILE }`".into()
+                );
+            }
+            Trust::System => Verifier { roots: Some(SYSTEM_ROOTS.clone()), given: Vec::new() },
+            Trust::Only(given) => Verifier { roots: Some(roots(&given)?), given },
+            Trust::Anyone => Verifier { roots: None, given: Vec::new() },
+        };
+        let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| error.to_string())?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
+        let mut config = match identity {
+            Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity))),
+            None => builder.with_no_client_auth(),
+        };
+        config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
+        Ok(UpstreamTls { config, name })
+    }
+
+    pub async fn secure(&self, socket: &Socket, offer: Offer<'_>) -> io::Result<()> {
+        let mut config = self.config.clone();
+        if config.alpn_protocols.is_empty() {
+            config.alpn_protocols = offer.iter().map(|name| name.to_vec()).collect();
+        }
+        socket.connect_tls(Arc::new(config), self.name.clone()).await
+    }
+
+    /// Whether a handshake failed because the upstream speaks none of the protocols on offer.
+    pub fn refused_offer(error: &io::Error) -> bool {
+        let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+        matches!(cause, Some(Error::AlertReceived(AlertDescription::NoApplicationProtocol)))
+    }
+}
+
+/// The usual checks, except that a certificate given as the CA may also be the server's own.
+/// `openssl req -x509` makes such certificates and other clients accept them, but webpki does not.
+#[derive(Debug)]
+struct Verifier {
+    roots: Option<Arc<RootCertStore>>,
+    given: Certificates,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        presented: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        if let Some(roots) = &self.roots {
+            let certificate = ParsedCertificate::try_from(presented)?;
+            let algorithms = PROVIDER.signature_verification_algorithms.all;
+            match verify_server_cert_signed_by_trust_anchor(&certificate, roots, intermediates, now, algorithms) {
+                // webpki checks the dates first, so this error means that they are good.
+                Err(Error::InvalidCertificate(CertificateError::Other(other)))
+                    if other.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity) =>
+                {
+                    if !self.given.iter().any(|given| given == presented) {
+                        return Err(CertificateError::UnknownIssuer.into());
+                    }
+                }
+                verdict => verdict?,
+            }
+            verify_server_name(&certificate, name)?;
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls12_signature(message, certificate, signature, &PROVIDER.signature_verification_algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, certificate, signature, &PROVIDER.signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        PROVIDER.signature_verification_algorithms.supported_schemes()
+    }
+}

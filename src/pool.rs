@@ -1,0 +1,90 @@
+//! N workers and a bounded queue, first come first served, shared by all threads.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::units;
+
+const MAX_WORKERS: u64 = 1_000_000;
+
+pub struct Pool {
+    workers: Arc<Semaphore>,
+    size: u64,
+    queue: u64,
+    admitted: AtomicU64,
+}
+
+/// A place in the pool, at a worker or in the queue.
+pub struct Place(Arc<Pool>);
+
+/// A busy worker, freed on drop.
+pub struct Worker {
+    _place: Place,
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Pool {
+    /// Long enough that callers run out of patience first, as they do at a real server's listen queue.
+    pub const DEFAULT_QUEUE: u64 = 10_000;
+
+    pub fn read_size(text: &str) -> Result<u64, String> {
+        match units::count(text)? {
+            size @ ..=MAX_WORKERS => Ok(size),
+            _ => Err(format!("`{text}` is over the limit of {MAX_WORKERS}")),
+        }
+    }
+
+    pub fn new(workers: u64, queue: u64) -> Arc<Pool> {
+        let permits = Arc::new(Semaphore::new(workers.min(MAX_WORKERS) as usize));
+        Arc::new(Pool { workers: permits, size: workers, queue, admitted: AtomicU64::new(0) })
+    }
+
+    /// `None` when every worker is busy and the queue is full.
+    pub fn admit(self: &Arc<Self>) -> Option<Place> {
+        let with_room = |admitted| (admitted < self.size.saturating_add(self.queue)).then_some(admitted + 1);
+        self.admitted.fetch_update(Relaxed, Relaxed, with_room).ok().map(|_| Place(self.clone()))
+    }
+}
+
+impl fmt::Display for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} workers and a queue of {}", self.size, self.queue)
+    }
+}
+
+impl Place {
+    pub async fn worker(self) -> Worker {
+        // The semaphore is never closed, so there is always a permit.
+        let permit = self.0.workers.clone().acquire_owned().await.ok();
+        Worker { _place: self, _permit: permit }
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.admitted.fetch_sub(1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn work_queues_until_the_queue_is_full_and_leaving_frees_a_place() {
+        let pool = Pool::new(1, 1);
+        let busy = pool.admit().unwrap().worker().await;
+        let mut queued = Box::pin(pool.admit().unwrap().worker());
+        assert!((&mut queued).now_or_never().is_none());
+        assert!(pool.admit().is_none());
+        drop(queued);
+        let next = pool.admit().unwrap();
+        drop(busy);
+        assert!(next.worker().now_or_never().is_some());
+    }
+}

@@ -1,0 +1,153 @@
+//! One accepted connection, as its exchanges and the rest of the process see it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use slab::Slab;
+
+use super::Proxy;
+use super::exchange::{Exchange, Holds};
+use super::worker::Workers;
+use crate::fault::Outage;
+use crate::metrics::Outcome;
+use crate::net::{Instant, Socket};
+
+thread_local! {
+    /// This worker's callers, by proxy.
+    static CALLERS: RefCell<HashMap<*const Proxy, Slab<Weak<Caller>>>> = RefCell::default();
+}
+
+pub struct Caller {
+    pub proxy: Arc<Proxy>,
+    pub socket: Socket,
+    pub peer: SocketAddr,
+    pub exchanges: RefCell<Slab<Weak<Exchange>>>,
+    /// Of all its exchanges together.
+    pub holds: Holds,
+    /// How exchanges count that go down with the connection.
+    pub fate: Cell<Outcome>,
+    /// Set if the caller was already waiting while held at `accept`. Its first exchange counts from then.
+    pub waiting_since: Cell<Option<Instant>>,
+    outage: Cell<Option<Outage>>,
+    draining: Cell<bool>,
+    waker: RefCell<Waker>,
+    slot: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Notice {
+    /// Finish what is in flight, and close.
+    Drain,
+    Outage(Option<Outage>),
+}
+
+/// Tells every caller of `proxy`.
+pub async fn notify(workers: &Workers, proxy: &Arc<Proxy>, notice: Notice) {
+    let proxy = proxy.clone();
+    let tell = move || {
+        CALLERS.with_borrow(|callers| {
+            let callers = callers.get(&Arc::as_ptr(&proxy)).into_iter().flatten();
+            callers.filter_map(|(_, caller)| caller.upgrade()).for_each(|caller| caller.receive(notice));
+        });
+    };
+    workers.on_each(tell).await;
+}
+
+impl Caller {
+    pub fn new(proxy: Arc<Proxy>, socket: Socket, peer: SocketAddr) -> Rc<Caller> {
+        proxy.meter.connections.inc();
+        Rc::new_cyclic(|weak| Caller {
+            slot: CALLERS
+                .with_borrow_mut(|callers| callers.entry(Arc::as_ptr(&proxy)).or_default().insert(weak.clone())),
+            proxy,
+            socket,
+            peer,
+            exchanges: RefCell::new(Slab::with_capacity(1)),
+            holds: Holds::default(),
+            fate: Cell::new(Outcome::Abandoned),
+            waiting_since: Cell::default(),
+            outage: Cell::default(),
+            draining: Cell::default(),
+            waker: RefCell::new(Waker::noop().clone()),
+        })
+    }
+
+    pub fn outage(&self) -> Option<Outage> {
+        self.outage.get()
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining.get()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.exchanges.borrow().is_empty()
+    }
+
+    pub fn set_waker(&self, waker: &Waker) {
+        self.waker.borrow_mut().clone_from(waker);
+    }
+
+    /// Makes the connection's task look again, unless `running` is that task.
+    pub fn wake(&self, running: &Waker) {
+        let waker = self.waker.borrow();
+        if !waker.will_wake(running) {
+            waker.wake_by_ref();
+        }
+    }
+
+    /// Whether the caller's first bytes are `prefix`. `None` if it closes, or is told to, without a word.
+    pub async fn begins_with(&self, prefix: &[u8]) -> Option<bool> {
+        poll_fn(|cx| match self.socket.poll_starts_with(cx, prefix) {
+            Poll::Pending if self.is_draining() => Poll::Ready(None),
+            polled => polled.map(|agrees| self.socket.has_unread().then_some(agrees)),
+        })
+        .await
+    }
+
+    pub fn count_traffic(&self) {
+        let (read, written) = self.socket.take_traffic();
+        for (bytes, counter) in [(read, &self.proxy.meter.request_bytes), (written, &self.proxy.meter.response_bytes)] {
+            if bytes > 0 {
+                counter.inc_by(bytes);
+            }
+        }
+    }
+
+    fn receive(&self, notice: Notice) {
+        match notice {
+            Notice::Drain => self.draining.set(true),
+            // A reset is not taken back.
+            Notice::Outage(_) if self.outage() == Some(Outage::Refuse) => {}
+            Notice::Outage(outage) => {
+                self.outage.set(outage);
+                self.socket.drop_packets(outage == Some(Outage::Blackhole));
+                let exchanges = self.exchanges.borrow();
+                exchanges
+                    .iter()
+                    .filter_map(|(_, exchange)| exchange.upgrade())
+                    .for_each(|exchange| exchange.note_cause());
+            }
+        }
+        self.wake(Waker::noop());
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        self.count_traffic();
+        self.proxy.meter.connections.dec();
+        let key = Arc::as_ptr(&self.proxy);
+        let _ = CALLERS.try_with(|callers| {
+            let mut callers = callers.borrow_mut();
+            if callers.get_mut(&key).is_some_and(|slab| slab.try_remove(self.slot).is_some() && slab.is_empty()) {
+                callers.remove(&key);
+            }
+        });
+    }
+}

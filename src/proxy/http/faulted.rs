@@ -1,0 +1,103 @@
+//! An HTTP message passing through a lane.
+
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use crate::fault::{Body, Break, Hold, Item, Lane, Source};
+use crate::proxy::exchange::{Exchange, Holder};
+use crate::proxy::tcp::Side;
+
+pub struct Faulted {
+    pub lane: Lane,
+    message: Message,
+    holder: Holder,
+    side: Side,
+    /// The lane may have a tunnel to serve after this message.
+    may_upgrade: bool,
+}
+
+struct Message {
+    head_is_next: bool,
+    body: Body,
+}
+
+impl Message {
+    /// The end of such a message is implied, so it does not enter the lane and no fault can act on it.
+    fn is_complete(&self) -> bool {
+        !self.head_is_next && self.body.is_spent() && self.body.is_end()
+    }
+}
+
+impl Source for Message {
+    fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Item> {
+        if std::mem::take(&mut self.head_is_next) {
+            return Poll::Ready(Item::Head);
+        }
+        if self.is_complete() { Poll::Pending } else { self.body.poll_item(cx) }
+    }
+
+    fn is_spent(&self) -> bool {
+        self.body.is_spent()
+    }
+}
+
+impl Faulted {
+    pub fn new(exchange: &Rc<Exchange>, side: Side, lane: Lane, body: Body, may_upgrade: bool) -> Box<Faulted> {
+        let message = Message { head_is_next: true, body };
+        Box::new(Faulted { lane, message, holder: Holder::new(exchange), side, may_upgrade })
+    }
+
+    /// Resolves when the head may move on.
+    pub async fn pass_head(&mut self) -> Result<(), Break> {
+        match poll_fn(|cx| self.poll_item(cx)).await {
+            Item::Broken(broken) => Err(broken),
+            _ => Ok(()),
+        }
+    }
+
+    /// A small answer has arrived whole by now, and reading it keeps the upstream's connection usable.
+    pub fn discard_what_has_arrived(&mut self) {
+        let (body, mut cx) = (&mut self.message.body, Context::from_waker(Waker::noop()));
+        while !body.is_end() && matches!(body.poll_item(&mut cx), Poll::Ready(Item::Data(_))) {}
+    }
+}
+
+impl Source for Faulted {
+    fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Item> {
+        let exchange = &self.holder.exchange;
+        let polled = match self.lane.poll(cx, &mut self.message, &|firing| exchange.note_fired(firing)) {
+            Poll::Pending if self.is_end() => Poll::Ready(Item::End),
+            polled => polled,
+        };
+        let hold = if polled.is_pending() { self.lane.hold() } else { Hold::Free };
+        self.holder.set(hold, cx.waker());
+        if hold != Hold::Free {
+            self.message.body.poll_held(cx);
+        }
+        polled
+    }
+
+    fn is_end(&self) -> bool {
+        self.message.is_complete() && self.lane.is_empty()
+    }
+
+    fn is_spent(&self) -> bool {
+        self.message.is_spent() && self.lane.is_empty()
+    }
+
+    fn poll_held(&mut self, cx: &mut Context<'_>) {
+        self.message.body.poll_held(cx);
+    }
+}
+
+impl Drop for Faulted {
+    fn drop(&mut self) {
+        if !self.may_upgrade {
+            self.lane.keep_only_workers();
+        }
+        if !self.lane.is_clear() && self.holder.exchange.is_open() {
+            self.holder.exchange.lanes.borrow_mut()[self.side as usize] = std::mem::take(&mut self.lane);
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! HTTP/1.0 and 1.1, on hyper.
+
+mod body;
+mod client;
+mod server;
+mod wire;
+
+pub use client::{Link, Sent};
+pub use server::serve;
+
+const MAX_HEADERS: usize = 500;

@@ -1,0 +1,185 @@
+//! Toward an HTTP/2 upstream.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::client::{Builder, Connection, SendRequest};
+use h2::{Reason, SendStream};
+use http::{Request, Response};
+use tokio::sync::oneshot;
+
+use super::shared::{BASE_WINDOW, Shared};
+use super::{DATA_FRAME_BUDGET, MAX_STREAMS, body};
+use crate::fault::{Blame, Body, Break, Ending, Scope, Source};
+use crate::net::Socket;
+use crate::proxy::http::{Interim, MAX_HEAD_SIZE};
+use crate::proxy::{Proxy, upstream};
+
+/// What a held download can make us keep.
+const STREAM_WINDOW: u32 = 256 << 10;
+/// For saying goodbye, once nobody needs the connection.
+const CLOSING_TIME: Duration = Duration::from_secs(1);
+
+/// One connection. It closes when this is dropped.
+pub struct Link {
+    sender: RefCell<SendRequest<Bytes>>,
+    shared: Rc<Shared>,
+    proxy: Arc<Proxy>,
+    streams: Cell<usize>,
+    _keeps_driver: oneshot::Sender<()>,
+}
+
+/// One request. Dropping the last reference ends its upload.
+struct Stream {
+    link: Rc<Link>,
+    /// Why the request was cut short.
+    broken: Cell<Option<Box<Break>>>,
+    upload: Cell<Option<tokio::task::AbortHandle>>,
+}
+
+impl Link {
+    /// Waits for the upstream's settings, so that its limit on streams is known before the first one is opened.
+    pub async fn start(socket: Socket, proxy: &Arc<Proxy>) -> Result<Rc<Link>, Break> {
+        let refused = |error: &dyn std::fmt::Display| match socket.take_tls_failure() {
+            Some(error) => {
+                upstream::failure(proxy, "upstream_tls", format_args!("TLS with the upstream failed: {error}"))
+            }
+            None => upstream::failure(
+                proxy,
+                "upstream_protocol",
+                format_args!("the upstream does not speak HTTP/2: {error}"),
+            ),
+        };
+        let handshake = Builder::new()
+            .enable_push(false)
+            .initial_max_send_streams(0)
+            .initial_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(BASE_WINDOW)
+            .max_header_list_size(MAX_HEAD_SIZE as u32)
+            .max_concurrent_reset_streams(MAX_STREAMS as usize)
+            .max_local_error_reset_streams(None)
+            .data_frame_budget(DATA_FRAME_BUDGET)
+            .handshake(socket.clone());
+        let (sender, mut connection) = handshake.await.map_err(|error| refused(&error))?;
+        poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
+            Poll::Ready(Ok(())) => Poll::Ready(Err(refused(&"it closed the connection"))),
+            Poll::Ready(Err(error)) => Poll::Ready(Err(refused(&error))),
+            Poll::Pending if connection.max_concurrent_send_streams() > 0 => Poll::Ready(Ok(())),
+            Poll::Pending => Poll::Pending,
+        })
+        .await?;
+        let (shared, (keeps_driver, is_dropped)) = (Shared::new(socket), oneshot::channel());
+        tokio::task::spawn_local(drive(connection, shared.clone(), is_dropped));
+        Ok(Rc::new(Link {
+            sender: sender.into(),
+            shared,
+            proxy: proxy.clone(),
+            streams: Cell::new(0),
+            _keeps_driver: keeps_driver,
+        }))
+    }
+
+    /// False after GOAWAY or the end of the connection.
+    pub fn is_open(&self) -> bool {
+        !matches!(self.readiness(), Poll::Ready(Err(_)))
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.streams.get() < self.sender.borrow().current_max_send_streams() && self.readiness().is_ready()
+    }
+
+    fn readiness(&self) -> Poll<Result<(), h2::Error>> {
+        self.sender.borrow_mut().poll_ready(&mut Context::from_waker(Waker::noop()))
+    }
+
+    /// Not `async`, so that the future does not hold the request's head.
+    pub fn send(
+        self: Rc<Self>,
+        request: Request<()>,
+        body: Body,
+        interim: Interim<'_>,
+    ) -> impl Future<Output = Result<Response<Body>, Break>> {
+        self.streams.update(|streams| streams + 1);
+        let is_end = body.is_end();
+        let sent = self.sender.borrow_mut().send_request(request, is_end);
+        let stream = Rc::new(Stream { link: self, broken: Cell::default(), upload: Cell::default() });
+        let reply = sent.map(|(reply, sending)| {
+            if !is_end {
+                let upload = upload(body, sending, stream.link.shared.clone(), Rc::downgrade(&stream));
+                stream.upload.set(Some(tokio::task::spawn_local(upload).abort_handle()));
+            }
+            reply
+        });
+        async move {
+            let mut reply = reply.map_err(|error| stream.explain(&error))?;
+            let replied = poll_fn(|cx| {
+                while let Poll::Ready(Some(Ok(response))) = reply.poll_informational(cx) {
+                    interim(response);
+                }
+                Pin::new(&mut reply).poll(cx)
+            });
+            let (head, received) = replied.await.map_err(|error| stream.explain(&error))?.into_parts();
+            let shared = stream.link.shared.clone();
+            let body = body::receive(received, &head.headers, &shared, move |error| stream.explain(&error));
+            Ok(Response::from_parts(head, body))
+        }
+    }
+}
+
+async fn drive(mut connection: Connection<Socket, Bytes>, shared: Rc<Shared>, is_dropped: oneshot::Receiver<()>) {
+    let work = poll_fn(|cx| {
+        shared.before_poll(cx.waker()).inspect(|window| connection.set_target_window_size(*window));
+        let polled = Pin::new(&mut connection).poll(cx);
+        shared.after_poll();
+        polled
+    });
+    let closing = async {
+        let _ = is_dropped.await;
+        tokio::time::sleep(CLOSING_TIME).await;
+    };
+    tokio::select! {
+        biased;
+        _ = work => {}
+        () = closing => {}
+    }
+}
+
+async fn upload(mut body: Body, mut sending: SendStream<Bytes>, shared: Rc<Shared>, stream: Weak<Stream>) {
+    if let Some(broken) = body::send(&mut body, &mut sending, &shared).await {
+        stream.upgrade().inspect(|stream| stream.broken.set(Some(Box::new(broken))));
+        sending.send_reset(Reason::CANCEL);
+    }
+}
+
+impl Stream {
+    fn explain(&self, error: &h2::Error) -> Break {
+        let reset = |code| Break {
+            ending: Ending::Reset { scope: Scope::Stream, code },
+            blame: Blame::Upstream("upstream_closed"),
+        };
+        let Link { proxy, shared, .. } = &*self.link;
+        match self.broken.take() {
+            Some(broken) => *broken,
+            None if error.is_io() => upstream::loss(proxy, &shared.socket, Scope::Connection),
+            // GOAWAY fails only the streams that the upstream has not begun, which are safe to send again.
+            None if error.is_remote() && error.is_go_away() => reset(Some(Reason::REFUSED_STREAM)),
+            None if error.is_remote() => reset(error.reason()),
+            None => {
+                upstream::failure(proxy, "upstream_protocol", format_args!("HTTP/2 with the upstream failed: {error}"))
+            }
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.link.streams.update(|streams| streams - 1);
+        self.upload.take().inspect(tokio::task::AbortHandle::abort);
+    }
+}

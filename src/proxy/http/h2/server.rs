@@ -1,0 +1,195 @@
+//! Toward an HTTP/2 caller.
+
+use std::cell::{Cell, RefCell};
+use std::future::{pending, poll_fn};
+use std::pin::pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use h2::server::{Builder, Connection, SendResponse};
+use h2::{Reason, RecvStream, SendStream};
+use http::request::Parts;
+use http::{Method, Request, Response, StatusCode, Version};
+use tokio::io::AsyncWriteExt;
+
+use super::shared::{BASE_WINDOW, Shared};
+use super::{DATA_FRAME_BUDGET, MAX_STREAMS, body};
+use crate::fault::{Blame, Body, Break, Ending, Hold, Scope, Source};
+use crate::net::{End, Socket};
+use crate::proxy::caller::Caller;
+use crate::proxy::exchange::outcome_of;
+use crate::proxy::http::answer::{Answer, answer};
+use crate::proxy::http::upstreams::Upstreams;
+use crate::proxy::http::{GARBAGE, MAX_HEAD_SIZE, translate};
+
+/// What a held upload can make us keep.
+const STREAM_WINDOW: u32 = 128 << 10;
+
+struct Session {
+    shared: Rc<Shared>,
+    upstreams: Rc<Upstreams>,
+    /// A break that takes the whole connection.
+    fatal: Cell<Option<Break>>,
+}
+
+pub async fn serve(caller: &Rc<Caller>) -> End {
+    let handshake = Builder::new()
+        .initial_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(BASE_WINDOW)
+        .max_header_list_size(MAX_HEAD_SIZE as u32)
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_concurrent_reset_streams(MAX_STREAMS as usize)
+        .max_pending_accept_reset_streams(MAX_STREAMS as usize)
+        .max_local_error_reset_streams(None)
+        .data_frame_budget(DATA_FRAME_BUDGET)
+        .handshake(caller.socket.clone());
+    let Ok(mut connection) = Box::pin(handshake).await else { return End::Fin };
+    let session = Session {
+        shared: Shared::new(caller.socket.clone()),
+        upstreams: Upstreams::new(caller, true),
+        fatal: Cell::default(),
+    };
+    let Some(fatal) = session.run(&mut connection).await else { return End::Fin };
+    if goaway_for(&fatal).is_some() {
+        let _ = poll_fn(|cx| connection.poll_closed(cx)).await;
+        return End::Fin;
+    }
+    if matches!(fatal.ending, Ending::Garbage) {
+        let _ = caller.socket.clone().write_all(GARBAGE).await;
+    }
+    fatal.ending.end()
+}
+
+fn goaway_for(fatal: &Break) -> Option<Reason> {
+    match (&fatal.ending, &fatal.blame) {
+        (Ending::Reset { code, .. }, _) => *code,
+        (Ending::Close(_), Blame::Rule(_)) => Some(Reason::NO_ERROR),
+        _ => None,
+    }
+}
+
+impl Session {
+    /// Returns the break that ended the connection, if one did.
+    async fn run(&self, connection: &mut Connection<Socket, Bytes>) -> Option<Break> {
+        let caller = &self.upstreams.caller;
+        let (mut streams, mut is_silent, mut is_closing) = (FuturesUnordered::new(), false, false);
+        poll_fn(|cx| {
+            loop {
+                while let Poll::Ready(Some(_)) = streams.poll_next_unpin(cx) {}
+                if let Some(fatal) = self.fatal.take() {
+                    caller.fate.set(outcome_of(&fatal.blame));
+                    // Before the streams are dropped, which would queue a reset for each.
+                    goaway_for(&fatal).inspect(|reason| connection.abrupt_shutdown(*reason));
+                    return Poll::Ready(Some(fatal));
+                }
+                let is_hung = caller.holds.worst() == Hold::Stopped(Scope::Connection);
+                if is_hung && is_silent {
+                    return caller.socket.poll_gone(cx).map(|_| None);
+                }
+                if caller.is_draining() && !std::mem::replace(&mut is_closing, true) {
+                    connection.graceful_shutdown();
+                }
+                let before = streams.len();
+                if self
+                    .accept_all(connection, cx, |request, responder| streams.push(self.receive(request, responder)))
+                    .is_ready()
+                {
+                    return Poll::Ready(None);
+                }
+                // The bytes that came before a hang must still go out.
+                is_silent = self.shared.after_poll() && is_hung;
+                if streams.len() == before && !is_silent {
+                    return Poll::Pending;
+                }
+            }
+        })
+        .await
+    }
+
+    /// Ready once the connection has ended.
+    fn accept_all(
+        &self,
+        connection: &mut Connection<Socket, Bytes>,
+        cx: &mut Context<'_>,
+        mut start: impl FnMut(Request<RecvStream>, SendResponse<Bytes>),
+    ) -> Poll<()> {
+        self.shared.before_poll(cx.waker()).inspect(|window| connection.set_target_window_size(*window));
+        loop {
+            match std::task::ready!(connection.poll_accept(cx)) {
+                Some(Ok((request, responder))) => start(request, responder),
+                Some(Err(error)) if error.is_library() => {
+                    let caller = &self.upstreams.caller;
+                    caller
+                        .proxy
+                        .report("malformed_request", format_args!("the caller {} broke HTTP/2: {error}", caller.peer));
+                    return Poll::Ready(());
+                }
+                _ => return Poll::Ready(()),
+            }
+        }
+    }
+
+    fn receive(
+        &self,
+        request: Request<RecvStream>,
+        responder: SendResponse<Bytes>,
+    ) -> impl Future<Output = Option<()>> {
+        let (head, stream) = request.into_parts();
+        let left = |_| Break {
+            ending: Ending::Reset { scope: Scope::Stream, code: Some(Reason::CANCEL) },
+            blame: Blame::Caller,
+        };
+        let body = body::receive(stream, &head.headers, &self.shared, left);
+        self.respond(Box::new(head), body, RefCell::new(responder))
+    }
+
+    async fn respond(&self, head: Box<Parts>, body: Body, responder: RefCell<SendResponse<Bytes>>) -> Option<()> {
+        if head.method == Method::CONNECT {
+            let refusal =
+                Response::builder().status(StatusCode::NOT_IMPLEMENTED).header("x-tarpit-error", "connect_over_http2");
+            return responder.borrow_mut().send_response(refusal.body(()).ok()?, true).ok().map(drop);
+        }
+        let started = {
+            let interim = |interim| drop(responder.borrow_mut().send_informational(interim));
+            let mut answering = pin!(answer(&self.upstreams, head, body, &interim));
+            // The reset is looked at first, so that a held request whose caller has left is never forwarded.
+            let answered = poll_fn(|cx| {
+                let has_left = responder.borrow_mut().poll_reset(cx).is_ready();
+                if has_left { Poll::Ready(None) } else { answering.as_mut().poll(cx).map(Some) }
+            });
+            answered.await?.map(|response| send_head(response, &mut responder.borrow_mut()))
+        };
+        let broken = match started {
+            Ok(body) => {
+                let (mut answer, mut stream) = body?;
+                body::send(&mut answer, &mut stream, &self.shared).await?
+            }
+            Err(broken) => broken,
+        };
+        match broken.ending {
+            Ending::Reset { scope: Scope::Connection, .. } | Ending::Close(Scope::Connection) | Ending::Garbage => {
+                self.shared.flushed().await;
+                self.fatal.set(Some(broken));
+                // Dropping the stream would reset it, ahead of the connection's own end.
+                pending().await
+            }
+            Ending::Reset { code: Some(reason), .. } => responder.borrow_mut().send_reset(reason),
+            _ => responder.borrow_mut().send_reset(Reason::INTERNAL_ERROR),
+        }
+        Some(())
+    }
+}
+
+/// Returns the body and its stream, if there is more to send.
+fn send_head(response: Response<Answer>, responder: &mut SendResponse<Bytes>) -> Option<(Answer, SendStream<Bytes>)> {
+    let (mut head, answer) = response.into_parts();
+    if std::mem::replace(&mut head.version, Version::HTTP_2) != Version::HTTP_2 {
+        translate::strip_connection_headers(&mut head.headers);
+    }
+    let is_end = answer.is_end();
+    let stream = responder.send_response(Response::from_parts(head, ()), is_end).ok()?;
+    (!is_end).then_some((answer, stream))
+}

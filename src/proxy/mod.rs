@@ -1,0 +1,54 @@
+//! Listeners, the HTTP and TCP paths, and the live rule set.
+//!
+//! A connection stays on one single-threaded worker. It reads its proxy's [`Setup`] at each exchange, so a change
+//! applies at once and nothing that makes a change ever waits for traffic.
+
+mod caller;
+mod connection;
+mod door;
+mod engine;
+mod exchange;
+mod http;
+mod setup;
+mod tcp;
+mod upstream;
+mod worker;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+pub use engine::{Engine, Options};
+use parking_lot::Mutex;
+pub use setup::Setup;
+
+use crate::metrics::ProxyMeter;
+use crate::net::Instant;
+
+/// Between log lines about one cause. The metric counts them all.
+const WARNING_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Proxy {
+    pub name: String,
+    meter: ProxyMeter,
+    setup: ArcSwap<Setup>,
+    logs_exchanges: bool,
+    warned: Mutex<Vec<(&'static str, Instant)>>,
+}
+
+impl Proxy {
+    pub fn setup(&self) -> Arc<Setup> {
+        self.setup.load_full()
+    }
+
+    /// Counts and logs a failure that no rule asked for.
+    fn report(&self, cause: &'static str, what: impl std::fmt::Display) {
+        self.meter.count_error(cause);
+        let mut warned = self.warned.lock();
+        warned.retain(|(_, at)| at.elapsed() < WARNING_INTERVAL);
+        if warned.iter().all(|(recent, _)| *recent != cause) {
+            warned.push((cause, Instant::now()));
+            tracing::warn!(proxy = self.name, cause, "{what}");
+        }
+    }
+}

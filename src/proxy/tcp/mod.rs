@@ -1,0 +1,143 @@
+//! Raw TCP, and the tunnel that follows an HTTP upgrade.
+
+mod pipe;
+mod turns;
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use pipe::{Ends, Pipe};
+use tokio::time::{Sleep, sleep};
+use turns::Turns;
+
+use super::caller::Caller;
+use super::upstream;
+use crate::fault::{Blame, Break, Ending, Hold, Lane, Scope};
+use crate::net::{End, Socket};
+
+/// While draining, a connection that has been quiet for this long is closed.
+const QUIET: Duration = Duration::from_millis(500);
+
+/// A direction, and the index of its lane.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Request,
+    Response,
+}
+
+pub async fn serve(caller: &Rc<Caller>) -> End {
+    let mut turns = Turns::new(caller);
+    match Box::pin(dial(caller, &mut turns)).await {
+        Ok(upstream) => relay(caller, upstream, turns).await,
+        Err(broken) => {
+            turns.fail_to_start(&broken);
+            End::Reset
+        }
+    }
+}
+
+/// Relays an upgraded connection through the faults that fired on its handshake.
+pub async fn tunnel(caller: &Rc<Caller>, upstream: Socket, lanes: [Lane; 2]) -> End {
+    relay(caller, upstream, Turns::without_rules(caller, lanes)).await
+}
+
+async fn dial(caller: &Caller, turns: &mut Turns) -> Result<Socket, Break> {
+    let (upstream, agreed) = (caller.proxy.setup.load().upstream.clone(), caller.socket.protocol());
+    let offer: Vec<&[u8]> = agreed.iter().map(Vec::as_slice).collect();
+    let offers = [&offer[..]];
+    let mut connect = std::pin::pin!(upstream.connect(&caller.proxy, &offers));
+    poll_fn(|cx| {
+        let connected = connect.as_mut().poll(cx);
+        if connected.is_pending() {
+            let had_spoken = caller.socket.has_unread();
+            let gone = caller.socket.poll_gone(cx);
+            if !had_spoken && caller.socket.has_unread() {
+                turns.note_read(Side::Request);
+            }
+            if gone == Poll::Ready(End::Reset) || (gone.is_ready() && turns.note_caller_fin()) {
+                return Poll::Ready(Err(left(End::Reset)));
+            }
+        }
+        connected
+    })
+    .await
+}
+
+async fn relay(caller: &Caller, upstream: Socket, turns: Turns) -> End {
+    let mut relay = Relay { caller, upstream, pipes: Default::default(), turns, quiet_until: None };
+    let result = poll_fn(|cx| relay.poll(cx)).await;
+    let Relay { upstream, mut turns, .. } = relay;
+    let Err(broken) = result else { return End::Fin };
+    turns.note_broken(&broken);
+    let end = match broken.ending {
+        Ending::Close(_) => End::Fin,
+        _ => End::Reset,
+    };
+    match broken.blame {
+        Blame::Upstream(_) => {}
+        Blame::Caller if end == End::Fin => upstream.abandon(end),
+        _ => upstream::finish(upstream, end),
+    }
+    end
+}
+
+struct Relay<'a> {
+    caller: &'a Caller,
+    upstream: Socket,
+    pipes: [Pipe; 2],
+    turns: Turns,
+    quiet_until: Option<Pin<Box<Sleep>>>,
+}
+
+impl Relay<'_> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Break>> {
+        let (caller, [request, response]) = (&self.caller.socket, &mut self.pipes);
+        let sent = request.poll(
+            cx,
+            &Ends { side: Side::Request, from: caller, to: &self.upstream, on_reset: &|| left(End::Reset) },
+            &mut self.turns,
+        )?;
+        let lost = || upstream::loss(&self.caller.proxy, &self.upstream, Scope::Connection);
+        let received = response.poll(
+            cx,
+            &Ends { side: Side::Response, from: &self.upstream, to: caller, on_reset: &lost },
+            &mut self.turns,
+        )?;
+        if sent.is_ready() && received.is_ready() {
+            return Poll::Ready(Ok(()));
+        }
+
+        let hold = self.turns.note_hold(cx.waker());
+        let gone = match hold {
+            Hold::Free if !request.is_blocked() => {
+                caller.peer_end().filter(|end| *end == End::Fin).map_or(Poll::Pending, Poll::Ready)
+            }
+            Hold::Free => caller.poll_hangup(cx),
+            _ => caller.poll_gone(cx),
+        };
+        match gone {
+            Poll::Ready(End::Fin) if !matches!(hold, Hold::Stopped(_)) => drop(self.turns.note_caller_fin()),
+            Poll::Ready(end) => return Poll::Ready(Err(left(end))),
+            Poll::Pending => {}
+        }
+        if self.caller.is_draining() { self.poll_quiet(cx).map(Ok) } else { Poll::Pending }
+    }
+
+    fn poll_quiet(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let has_moved = self.pipes.iter_mut().map(Pipe::take_activity).filter(|moved| *moved).count() > 0;
+        if has_moved || !self.caller.is_idle() || self.pipes.iter().any(Pipe::is_blocked) {
+            self.quiet_until = None;
+        }
+        match self.caller.is_idle() {
+            true => self.quiet_until.get_or_insert_with(|| Box::pin(sleep(QUIET))).as_mut().poll(cx),
+            false => Poll::Pending,
+        }
+    }
+}
+
+fn left(end: End) -> Break {
+    Break { ending: Ending::like(end, Scope::Connection), blame: Blame::Caller }
+}

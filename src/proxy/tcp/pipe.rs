@@ -1,0 +1,147 @@
+//! One direction of a TCP connection.
+//!
+//! Without faults, bytes go through one large buffer that all connections of a worker share, so a connection owns
+//! memory only while its receiver is slow.
+
+use std::cell::RefCell;
+use std::io::IoSlice;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use tokio::io::ReadBuf;
+
+use super::Side;
+use super::turns::Turns;
+use crate::fault::{Break, Item};
+use crate::net::Socket;
+use crate::net::buffer::{self, Charge};
+
+const READ_SIZE: usize = 256 << 10;
+/// Once `--max-buffer` is used up.
+const SPARING_READ_SIZE: usize = 4 << 10;
+
+thread_local! {
+    static SHARED: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_SIZE].into());
+}
+
+pub struct Ends<'a> {
+    pub side: Side,
+    pub from: &'a Socket,
+    pub to: &'a Socket,
+    /// What a reset by the sender means.
+    pub on_reset: &'a dyn Fn() -> Break,
+}
+
+#[derive(Default)]
+pub struct Pipe {
+    /// Read, and not yet taken by the lane.
+    inbox: Option<Item>,
+    /// Past the lane, and not yet taken by the receiver.
+    outbox: Bytes,
+    charge: Charge,
+    phase: Phase,
+    has_moved: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Phase {
+    #[default]
+    Reading,
+    /// The sender has ended, and the lane has yet to pass that on.
+    Emptying,
+    Closing,
+    Done,
+}
+
+impl Pipe {
+    /// Resolves when this direction is over.
+    pub fn poll(&mut self, cx: &mut Context<'_>, ends: &Ends, turns: &mut Turns) -> Poll<Result<(), Break>> {
+        let polled = self.pump(cx, ends, turns);
+        let waiting = if let Some(Item::Data(data)) = &self.inbox { data.len() } else { 0 };
+        self.charge.set(waiting + self.outbox.len());
+        polled
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    /// Whether bytes have moved since the last call.
+    pub fn take_activity(&mut self) -> bool {
+        std::mem::take(&mut self.has_moved)
+    }
+
+    fn pump(&mut self, cx: &mut Context<'_>, ends: &Ends, turns: &mut Turns) -> Poll<Result<(), Break>> {
+        while self.phase != Phase::Done {
+            if !self.outbox.is_empty() {
+                let mut outbox = std::mem::take(&mut self.outbox);
+                outbox.advance(self.send(cx, ends, turns, &outbox));
+                if !outbox.is_empty() {
+                    self.outbox = outbox;
+                    return Poll::Pending;
+                }
+                continue;
+            }
+            if ready!(ends.to.poll_flush(cx)).is_err() || self.phase == Phase::Closing {
+                let _ = ready!(ends.to.poll_shutdown(cx));
+                self.phase = Phase::Done;
+                break;
+            }
+            let can_read = self.phase == Phase::Reading && self.inbox.is_none();
+            let would_block =
+                can_read && SHARED.with_borrow_mut(|shared| self.read(cx, ends, turns, shared)).is_pending();
+            if self.is_blocked() {
+                return Poll::Pending;
+            }
+            match turns.poll_lane(cx, ends.side, &mut self.inbox) {
+                Poll::Ready(Item::Data(data)) => self.outbox = data,
+                Poll::Ready(Item::Broken(broken)) => return Poll::Ready(Err(broken)),
+                Poll::Ready(_) => {
+                    turns.note_end(ends.side);
+                    self.phase = Phase::Closing;
+                }
+                Poll::Pending if would_block || self.phase == Phase::Emptying || self.inbox.is_some() => {
+                    return Poll::Pending;
+                }
+                Poll::Pending => {}
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn read(&mut self, cx: &mut Context<'_>, ends: &Ends, turns: &mut Turns, shared: &mut [u8]) -> Poll<()> {
+        let mut read = ReadBuf::new(&mut shared[..if buffer::has_room() { READ_SIZE } else { SPARING_READ_SIZE }]);
+        let last = match (ready!(ends.from.poll_read(cx, &mut read)), read.filled()) {
+            (Err(_), _) => Item::Broken((ends.on_reset)()),
+            (Ok(()), []) => Item::End,
+            (Ok(()), data) => {
+                if turns.note_read(ends.side) {
+                    self.inbox = Some(Item::Data(Bytes::copy_from_slice(data)));
+                } else {
+                    let sent = self.send(cx, ends, turns, data);
+                    self.outbox = Bytes::copy_from_slice(&data[sent..]);
+                }
+                return Poll::Ready(());
+            }
+        };
+        (self.inbox, self.phase) = (Some(last), Phase::Emptying);
+        Poll::Ready(())
+    }
+
+    /// Returns how much is disposed of. If that is not all, the task is woken when more can be.
+    fn send(&mut self, cx: &mut Context<'_>, ends: &Ends, turns: &mut Turns, data: &[u8]) -> usize {
+        // Before the write, so that a caller who has its reply finds it counted.
+        turns.note_sending(ends.side);
+        self.has_moved = true;
+        let mut sent = 0;
+        while sent < data.len() {
+            match ends.to.poll_write(cx, &[IoSlice::new(&data[sent..])]) {
+                Poll::Ready(Ok(written)) => sent += written,
+                // What the receiver sent before it failed is still to be read, so the other direction reports it.
+                Poll::Ready(Err(_)) => (self.phase, sent) = (Phase::Done, data.len()),
+                Poll::Pending => break,
+            }
+        }
+        sent
+    }
+}

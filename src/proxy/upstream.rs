@@ -1,0 +1,67 @@
+//! Opening a connection to a proxy's upstream.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+
+use super::Proxy;
+use crate::config::UpstreamConfig;
+use crate::fault::{Blame, Break, Ending, Reply, Scope};
+use crate::net::tls::{Offer, UpstreamTls};
+use crate::net::{DialError, Dialer, End, Socket};
+
+/// How long an upstream gets to take the bytes that came before a fault.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Upstream {
+    pub config: UpstreamConfig,
+    dialer: Dialer,
+}
+
+impl Upstream {
+    pub fn new(config: UpstreamConfig) -> Arc<Upstream> {
+        Arc::new(Upstream { dialer: Dialer::new(config.endpoint.clone()), config })
+    }
+
+    /// Over TLS, each later offer is made only if the upstream refuses the one before.
+    pub async fn connect(&self, proxy: &Proxy, offers: &[Offer<'_>]) -> Result<Socket, Break> {
+        self.dial(proxy, offers).await.map_err(|error| failure(proxy, error.cause(), error))
+    }
+
+    async fn dial(&self, proxy: &Proxy, mut offers: &[Offer<'_>]) -> Result<Socket, DialError> {
+        let own_listener = proxy.setup.load().address;
+        loop {
+            let socket = self.dialer.connect(own_listener).await?;
+            let Some(tls) = &self.config.tls else { return Ok(socket) };
+            match Box::pin(tls.secure(&socket, offers.split_off_first().copied().unwrap_or_default())).await {
+                Ok(()) => return Ok(socket),
+                Err(error) if UpstreamTls::refused_offer(&error) && !offers.is_empty() => {}
+                Err(error) => return Err(DialError::Tls(error)),
+            }
+        }
+    }
+}
+
+/// The upstream could not be reached or understood, which tarpit has to say in its own words.
+pub fn failure(proxy: &Proxy, cause: &'static str, what: impl std::fmt::Display) -> Break {
+    let what = what.to_string();
+    proxy.report(cause, &what);
+    Break { ending: Ending::Respond(Reply::plain(StatusCode::BAD_GATEWAY, None, &what)), blame: Blame::Upstream(cause) }
+}
+
+/// The upstream ended its connection early, which the caller gets to see as it happened.
+pub fn loss(proxy: &Proxy, socket: &Socket, scope: Scope) -> Break {
+    match socket.take_tls_failure() {
+        Some(error) => failure(proxy, "upstream_tls", format_args!("TLS with the upstream failed: {error}")),
+        None => Break {
+            ending: Ending::like(socket.peer_end().unwrap_or(End::Fin), scope),
+            blame: Blame::Upstream("upstream_closed"),
+        },
+    }
+}
+
+/// Ends an upstream connection in the background, so that the caller's own end does not wait for it.
+pub fn finish(socket: Socket, end: End) {
+    tokio::task::spawn_local(async move { tokio::time::timeout(PATIENCE, socket.finish(end)).await });
+}

@@ -1,0 +1,6 @@
+//! Renders plain data.
+
+mod summary;
+mod table;
+
+pub use summary::{ProxySummary, RuleSummary, summary};

@@ -1,0 +1,228 @@
+//! Rules in force, and the draw.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use jiff::Timestamp;
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+
+use super::matcher::Verdict;
+use super::schedule::{Timetable, Window};
+use super::{Rule, Statuses, Traffic, is_grpc, stable_hash};
+use crate::fault::{Fault, Firing, Lane, Outage, Stage, Step, Switch};
+use crate::metrics::Metrics;
+use crate::net::Instant;
+
+/// A rule with its clock and counters, which all workers share.
+pub struct Armed {
+    pub rule: Rule,
+    pub switch: Arc<Switch>,
+    /// From the seed, the proxy and the rule's name. With n, it decides the nth match.
+    key: u64,
+    content: u64,
+    matched: AtomicU64,
+    timetable: Timetable,
+}
+
+impl Armed {
+    pub fn new(rule: Rule, proxy: &str, seed: u64, metrics: &Metrics) -> Armed {
+        let meter = metrics.rule(proxy, &rule.name, rule.fault.kind);
+        Armed {
+            switch: Arc::new(Switch::new(rule.name.clone(), meter, rule.max_active)),
+            key: key(&rule, proxy, seed),
+            content: content(&rule),
+            matched: AtomicU64::new(0),
+            timetable: rule.schedule.arm(Instant::now(), Timestamp::now()),
+            rule,
+        }
+    }
+
+    pub fn matched(&self) -> u64 {
+        self.matched.load(Relaxed)
+    }
+
+    pub fn is_open(&self, now: Instant) -> bool {
+        self.timetable.window(now).is_some()
+    }
+
+    /// Counts a match and decides it. `asked` is the step and the chance that a request's headers chose.
+    fn draw(&self, order: usize, window: Window, now: Instant, asked: Option<(Step, f64)>) -> Option<Firing> {
+        let Rule { chance, every, first, fault, .. } = &self.rule;
+        let n = self.matched.fetch_add(1, Relaxed) + 1;
+        let mut rng = Xoshiro256PlusPlus::seed_from_u64(self.key.wrapping_add(n));
+        let mut chance = chance.unwrap_or(1.0).min(asked.as_ref().map_or(1.0, |(_, chance)| *chance));
+        // A ramp makes a delay longer, and any other fault more frequent.
+        if let Some(ramp) = window.ramp.filter(|_| !matches!(fault.step, Step::Shift(_))) {
+            chance *= ramp.strength(now);
+        }
+        let fires = rng.random::<f64>() < chance
+            && every.is_none_or(|every| n.is_multiple_of(every))
+            && first.is_none_or(|first| n <= first);
+        fires.then(|| {
+            let fault = asked.map_or_else(|| fault.clone(), |(step, _)| Arc::new(Fault { step, ..**fault }));
+            Firing::new(fault, self.switch.clone(), order, rng, window.ramp, window.closes)
+        })
+    }
+}
+
+fn key(rule: &Rule, proxy: &str, seed: u64) -> u64 {
+    stable_hash(&[&seed.to_string(), proxy, &rule.name])
+}
+
+fn content(rule: &Rule) -> u64 {
+    stable_hash(&[&format!("{rule:#}")])
+}
+
+/// The faults drawn for an HTTP exchange.
+#[derive(Default)]
+pub struct Plan {
+    pub request: Lane,
+    response: Lane,
+    /// Rules that match only if the answer has a certain status.
+    undecided: Vec<(Arc<Armed>, usize, Box<Statuses>)>,
+}
+
+impl Plan {
+    pub fn response(&mut self, status: u16) -> Lane {
+        for (armed, order, _) in self.undecided.drain(..).filter(|(.., statuses)| statuses.contains(status)) {
+            let now = Instant::now();
+            let firing = armed.timetable.window(now).and_then(|window| armed.draw(order, window, now, None));
+            firing.into_iter().for_each(|firing| self.response.add(firing, false));
+        }
+        std::mem::take(&mut self.response)
+    }
+}
+
+/// Which rules have had their one draw for a TCP connection: the switch of each, and the window in which it did.
+pub type Drawn = Vec<(Arc<Switch>, u64)>;
+
+/// A proxy's rules, in order.
+#[derive(Default)]
+pub struct RuleSet {
+    all: Vec<Arc<Armed>>,
+    /// Indices into `all`, by when they draw.
+    at_accept: Vec<usize>,
+    in_exchange: Vec<usize>,
+    per_turn: Vec<usize>,
+    outages: Vec<usize>,
+}
+
+impl RuleSet {
+    pub fn new(all: Vec<Arc<Armed>>) -> RuleSet {
+        let mut set = RuleSet::default();
+        for (index, armed) in all.iter().enumerate() {
+            let group = match (&armed.rule.fault.step, armed.rule.fault.point.stage) {
+                (Step::Outage(_), _) => &mut set.outages,
+                (_, Stage::Accept) => &mut set.at_accept,
+                _ if armed.rule.per_turn => &mut set.per_turn,
+                _ => &mut set.in_exchange,
+            };
+            group.push(index);
+        }
+        RuleSet { all, ..set }
+    }
+
+    /// Arms `rules`. One that is among `previous` unchanged keeps its counters and its clock.
+    pub fn arm(
+        rules: Vec<Rule>,
+        previous: &[Arc<Armed>],
+        proxy: &str,
+        seed: u64,
+        metrics: &Metrics,
+    ) -> Vec<Arc<Armed>> {
+        let previous: HashMap<_, _> = previous.iter().map(|armed| ((armed.key, armed.content), armed)).collect();
+        let arm = |rule: Rule| match previous.get(&(key(&rule, proxy, seed), content(&rule))) {
+            Some(&unchanged) => unchanged.clone(),
+            None => Arc::new(Armed::new(rule, proxy, seed, metrics)),
+        };
+        rules.into_iter().map(arm).collect()
+    }
+
+    pub fn all(&self) -> &[Arc<Armed>] {
+        &self.all
+    }
+
+    pub fn for_accept(&self, traffic: &Traffic, now: Instant) -> Lane {
+        let mut lane = Lane::default();
+        self.draw_each(&self.at_accept, traffic, now, |_, _| true).for_each(|firing| lane.add(firing, false));
+        lane
+    }
+
+    /// Response faults draw here too, so that a rule's nth match does not depend on what other rules do.
+    pub fn for_request(&self, traffic: &Traffic, now: Instant) -> Plan {
+        let mut plan = Plan::default();
+        let Some(request) = traffic.request else { return plan };
+        for &order in &self.in_exchange {
+            let armed = &self.all[order];
+            let verdict = armed.rule.matcher.judge(traffic);
+            if matches!(verdict, Verdict::No) || (armed.rule.fault.needs_grpc() && !is_grpc(&request.headers)) {
+                continue;
+            }
+            let Some(window) = armed.timetable.window(now) else { continue };
+            let firing = match (verdict, armed.rule.from_headers) {
+                (Verdict::IfStatus(statuses), _) => {
+                    plan.undecided.push((armed.clone(), order, statuses));
+                    continue;
+                }
+                (_, Some(fault)) => {
+                    fault.requested(&request.headers).and_then(|asked| armed.draw(order, window, now, Some(asked)))
+                }
+                (_, None) => armed.draw(order, window, now, None),
+            };
+            let lane =
+                if armed.rule.fault.point.stage == Stage::Request { &mut plan.request } else { &mut plan.response };
+            firing.into_iter().for_each(|firing| lane.add(firing, false));
+        }
+        plan
+    }
+
+    /// Draws the rules that have been armed since this connection last asked.
+    pub fn for_connection(&self, traffic: &Traffic, now: Instant, drawn: &mut Drawn) -> Vec<Firing> {
+        let before: HashMap<_, _> = drawn.iter().map(|(switch, window)| (Arc::as_ptr(switch), *window)).collect();
+        let _kept_alive_while_compared = std::mem::take(drawn);
+        let is_new = |armed: &Armed, window: Window| {
+            drawn.push((armed.switch.clone(), window.number));
+            before.get(&Arc::as_ptr(&armed.switch)) != Some(&window.number)
+        };
+        self.draw_each(&self.in_exchange, traffic, now, is_new).collect()
+    }
+
+    /// When [`RuleSet::for_connection`] may next have something new.
+    pub fn next_change_for_connections(&self, now: Instant) -> Option<Instant> {
+        self.next_change(&self.in_exchange, now)
+    }
+
+    pub fn for_turn(&self, traffic: &Traffic, now: Instant) -> Vec<Firing> {
+        self.draw_each(&self.per_turn, traffic, now, |_, _| true).collect()
+    }
+
+    /// The first outage that is armed now, and when that may next change.
+    pub fn outage(&self, now: Instant) -> (Option<(Outage, &Arc<Switch>)>, Option<Instant>) {
+        let mut open = self.outages.iter().map(|&index| &self.all[index]).filter(|armed| armed.is_open(now));
+        let current = open.find_map(|armed| match armed.rule.fault.step {
+            Step::Outage(outage) => Some((outage, &armed.switch)),
+            _ => None,
+        });
+        (current, self.next_change(&self.outages, now))
+    }
+
+    fn next_change(&self, group: &[usize], now: Instant) -> Option<Instant> {
+        group.iter().filter_map(|&index| self.all[index].timetable.next_change(now)).min()
+    }
+
+    fn draw_each(
+        &self,
+        group: &[usize],
+        traffic: &Traffic,
+        now: Instant,
+        mut wanted: impl FnMut(&Armed, Window) -> bool,
+    ) -> impl Iterator<Item = Firing> {
+        group.iter().filter_map(move |&order| {
+            let armed = Some(&self.all[order]).filter(|armed| armed.rule.matcher.matches(traffic))?;
+            let window = armed.timetable.window(now).filter(|window| wanted(armed, *window))?;
+            armed.draw(order, window, now, None)
+        })
+    }
+}

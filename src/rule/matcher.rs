@@ -1,0 +1,204 @@
+//! Which traffic a rule, route or guard is about. Every key must hold; a list means any of its values.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use http::header::HOST;
+use http::request::Parts;
+use http::{HeaderName, Method};
+use ipnet::IpNet;
+
+use super::pattern::{Pattern, Subject};
+use super::{Statuses, Traffic, is_grpc};
+use crate::fault::{Protocol, Stage};
+use crate::syntax::{Fields, Mistake, Node, unknown};
+
+/// What can be known where a matcher is applied.
+#[derive(Clone, Copy)]
+pub struct MatchContext<'a> {
+    pub protocol: Protocol,
+    pub stage: Stage,
+    pub routes: &'a [String],
+}
+
+#[derive(Clone, Default)]
+pub struct Matcher {
+    conditions: Vec<Condition>,
+    status: Option<Box<Statuses>>,
+    not: Vec<Matcher>,
+}
+
+#[derive(Clone)]
+enum Condition {
+    Path(Vec<Pattern>),
+    Method(Vec<Method>),
+    Host(Vec<Pattern>),
+    Header(HeaderName, Vec<Pattern>),
+    Query(String, Vec<Pattern>),
+    Client(Vec<IpNet>),
+    Route(Vec<String>),
+    Grpc(Vec<Pattern>),
+}
+
+pub enum Verdict {
+    No,
+    Yes,
+    /// The request matches, if the answer has one of these.
+    IfStatus(Box<Statuses>),
+}
+
+impl Matcher {
+    pub const KEYS: [&str; 10] =
+        ["method", "path", "host", "headers", "query", "route", "grpc", "status", "client", "not"];
+
+    pub fn read(node: &Node, context: MatchContext) -> Result<Matcher, Mistake> {
+        Matcher::from_fields(&node.fields(&Matcher::KEYS)?, context)
+    }
+
+    pub fn from_fields(fields: &Fields, context: MatchContext) -> Result<Matcher, Mistake> {
+        let about_http = &Matcher::KEYS[..8];
+        match (context.protocol, context.stage) {
+            (Protocol::Tcp, _) => {
+                fields.forbid(about_http, "needs an HTTP upstream: raw TCP can match only on `client`")?
+            }
+            (_, Stage::Accept) => fields.forbid(about_http, "is not known yet at `accept`: use `at: request`")?,
+            (_, Stage::Request) => fields.forbid(&["status"], "is known only to a fault with `at: response`")?,
+            (_, Stage::Response) => {}
+        }
+        let patterns = |node: &Node, subject| node.one_or_more(|node| Pattern::read(node, subject));
+        let mut conditions = Vec::new();
+        conditions.extend(fields.with("path", |node| patterns(node, Subject::Path))?.map(Condition::Path));
+        conditions.extend(fields.with("method", |node| each(node, method))?.map(Condition::Method));
+        conditions.extend(fields.with("route", |node| each(node, |name| route(name, context)))?.map(Condition::Route));
+        conditions.extend(fields.with("client", |node| each(node, network))?.map(Condition::Client));
+        conditions.extend(fields.with("grpc", |node| each(node, grpc_method))?.map(Condition::Grpc));
+        conditions.extend(fields.with("host", |node| patterns(node, Subject::Host))?.map(Condition::Host));
+        for (name, values) in fields.with("headers", Node::entries)?.unwrap_or_default() {
+            let name = name.read(|name| name.trim().parse().map_err(|_| format!("`{name}` is not a header name")))?;
+            conditions.push(Condition::Header(name, patterns(values, Subject::Text)?));
+        }
+        for (name, values) in fields.with("query", Node::entries)?.unwrap_or_default() {
+            conditions.push(Condition::Query(name.text()?.to_owned(), patterns(values, Subject::Text)?));
+        }
+        let exception = |node: &Node| match Matcher::read(node, context)? {
+            matcher if matcher.is_empty() => {
+                Err(node.mistake("an empty `not` rules out all traffic: say what to leave out"))
+            }
+            matcher => Ok(matcher),
+        };
+        Ok(Matcher {
+            conditions,
+            status: fields.with("status", Statuses::read)?.map(Box::new),
+            not: fields.with("not", |node| node.one_or_more(exception))?.unwrap_or_default(),
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.conditions.is_empty() && self.status.is_none() && self.not.is_empty()
+    }
+
+    pub fn matches(&self, traffic: &Traffic) -> bool {
+        matches!(self.judge(traffic), Verdict::Yes)
+    }
+
+    pub(super) fn judge(&self, traffic: &Traffic) -> Verdict {
+        if !self.conditions.iter().all(|condition| condition.holds(traffic)) {
+            return Verdict::No;
+        }
+        let mut statuses = self.status.clone();
+        for exception in &self.not {
+            match exception.judge(traffic) {
+                Verdict::No => {}
+                Verdict::Yes => return Verdict::No,
+                Verdict::IfStatus(excluded) => {
+                    statuses = Some(Box::new(statuses.map_or(Statuses::ALL, |set| *set) & !*excluded))
+                }
+            }
+        }
+        statuses.map_or(Verdict::Yes, Verdict::IfStatus)
+    }
+}
+
+impl Condition {
+    fn holds(&self, traffic: &Traffic) -> bool {
+        let any = |patterns: &[Pattern], text: &[u8]| patterns.iter().any(|pattern| pattern.matches(text));
+        match (self, traffic.request) {
+            (Condition::Client(networks), _) => networks.iter().any(|network| network.contains(&traffic.client)),
+            (_, None) => false,
+            (Condition::Path(paths), _) => {
+                any(paths, traffic.path) || traffic.decoded_path.iter().any(|path| any(paths, path))
+            }
+            (Condition::Route(names), _) => names.iter().any(|name| name == traffic.route),
+            (Condition::Method(methods), Some(request)) => methods.contains(&request.method),
+            (Condition::Grpc(methods), Some(request)) => any(methods, traffic.path) && is_grpc(&request.headers),
+            (Condition::Host(hosts), Some(request)) => {
+                let host = authority(request).to_ascii_lowercase();
+                let port = host.iter().rposition(|byte| !byte.is_ascii_digit()).filter(|at| host[*at] == b':');
+                any(hosts, &host) || port.is_some_and(|at| any(hosts, &host[..at]))
+            }
+            (Condition::Header(HOST, values), Some(request)) => any(values, authority(request)),
+            (Condition::Header(name, values), Some(request)) => {
+                request.headers.get_all(name).iter().any(|value| any(values, value.as_bytes()))
+            }
+            (Condition::Query(name, values), Some(request)) => {
+                let mut pairs = form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes());
+                pairs.any(|(key, value)| key == *name && any(values, value.as_bytes()))
+            }
+        }
+    }
+}
+
+fn authority(request: &Parts) -> &[u8] {
+    let in_target = request.uri.authority().map(|authority| authority.as_str().as_bytes());
+    in_target.or_else(|| request.headers.get(HOST).map(|host| host.as_bytes())).unwrap_or_default()
+}
+
+fn each<T>(node: &Node, read: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, Mistake> {
+    node.one_or_more(|node| node.read(|text| read(text.trim())))
+}
+
+fn method(text: &str) -> Result<Method, String> {
+    let method = text.to_ascii_uppercase().parse().ok().filter(|_| !text.contains(['|', '*']));
+    method.ok_or_else(|| format!("`{text}` is not a method: for several, write a list such as `[GET, HEAD]`"))
+}
+
+fn route(name: &str, context: MatchContext) -> Result<String, String> {
+    let known = context.routes.iter().find(|route| *route == name).cloned();
+    known.ok_or_else(|| unknown("route", name, context.routes.iter().map(String::as_str)))
+}
+
+fn network(text: &str) -> Result<IpNet, String> {
+    let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    network.map_err(|_| format!("`{text}` is not an address or a range such as `10.0.0.0/8`"))
+}
+
+/// `package.Service/Method`, or a whole service.
+fn grpc_method(text: &str) -> Result<Pattern, String> {
+    let name = text.trim_start_matches('/');
+    Pattern::glob(&format!("/{name}{}", if name.contains('/') { "" } else { "/*" }), Subject::Path)
+}
+
+/// Header and query values may be secret, so only the alternate form has them.
+impl fmt::Display for Matcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fn any<T: ToString>(values: &[T]) -> String {
+            values.iter().map(T::to_string).collect::<Vec<_>>().join("|")
+        }
+        let secret = |values: &[Pattern]| if f.alternate() { format!(" {}", any(values)) } else { String::new() };
+        let conditions = self.conditions.iter().map(|condition| match condition {
+            Condition::Path(paths) => format!("path {}", any(paths)),
+            Condition::Method(methods) => format!("method {}", any(methods)),
+            Condition::Host(hosts) => format!("host {}", any(hosts)),
+            Condition::Header(name, values) => format!("header {name}{}", secret(values)),
+            Condition::Query(name, values) => format!("query {name}{}", secret(values)),
+            Condition::Client(networks) => format!("client {}", any(networks)),
+            Condition::Route(names) => format!("route {}", any(names)),
+            Condition::Grpc(methods) => format!("grpc {}", any(methods)),
+        });
+        let status = self.status.iter().map(|statuses| format!("status {statuses}"));
+        let not =
+            self.not.iter().map(|not| if f.alternate() { format!("not ({not:#})") } else { format!("not ({not})") });
+        let text = conditions.chain(status).chain(not).collect::<Vec<_>>().join(" and ");
+        f.write_str(&text)
+    }
+}

@@ -1,0 +1,193 @@
+//! Decides which faults hit which traffic: a function of the traffic, the rules, the seed and the time. No I/O.
+
+mod armed;
+mod envoy;
+mod matcher;
+mod pattern;
+mod schedule;
+mod statuses;
+mod traffic;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::Hasher;
+use std::sync::Arc;
+
+pub use armed::{Armed, Drawn, Plan, RuleSet};
+pub use envoy::read_envoy_rules;
+pub use matcher::{MatchContext, Matcher};
+use schedule::Schedule;
+use siphasher::sip::SipHasher13;
+pub use statuses::Statuses;
+pub use traffic::{Traffic, is_grpc};
+
+use crate::fault::{Fault, Point, Protocol, Stage, Step};
+use crate::syntax::{Fields, Mistake, Node};
+use crate::units::{self, Percent};
+
+const KEYS: [&str; 7] = ["name", "match", "chance", "every", "first", "max_active", "per"];
+const MAX_RULES: usize = 10_000;
+
+/// One fault, plus when it fires.
+#[derive(Clone)]
+pub struct Rule {
+    /// Given, or else made from the content.
+    pub name: Arc<str>,
+    pub fault: Arc<Fault>,
+    matcher: Matcher,
+    chance: Option<f64>,
+    every: Option<u64>,
+    first: Option<u64>,
+    max_active: Option<u64>,
+    /// On TCP: drawn for each turn, not once for the connection.
+    per_turn: bool,
+    schedule: Schedule,
+    /// Each request chooses its own fault.
+    from_headers: Option<envoy::HeaderFault>,
+}
+
+impl Rule {
+    /// Reads a proxy's rules, and gives each a name of its own.
+    pub fn read_all(nodes: &[Node], context: MatchContext) -> Result<Vec<Rule>, Mistake> {
+        if let Some(extra) = nodes.get(MAX_RULES) {
+            return Err(extra.mistake(format!("a proxy takes at most {MAX_RULES} rules")));
+        }
+        let mut uses = HashMap::new();
+        let read = |node: &Node| {
+            let (mut rule, is_named) = Rule::read(node, context)?;
+            match uses.entry(rule.name.clone()).and_modify(|uses| *uses += 1).or_insert(1) {
+                1 => {}
+                _ if is_named => return Err(node.mistake(format!("two rules are named `{}`: rename one", rule.name))),
+                copy => rule.name = format!("{}-{copy}", rule.name).into(),
+            }
+            Ok(rule)
+        };
+        nodes.iter().map(read).collect()
+    }
+
+    fn read(node: &Node, context: MatchContext) -> Result<(Rule, bool), Mistake> {
+        refuse_misplaced_keys(node)?;
+        let known: Vec<&str> = Fault::keys().chain(KEYS).chain(Schedule::KEYS).collect();
+        let fields = node.fields(&known)?;
+        let fault = Fault::read(&fields, context.protocol)?;
+        if matches!(fault.step, Step::Outage(_)) {
+            let keys = ["match", "chance", "every", "first", "max_active", "per", "ramp"];
+            fields.forbid(&keys, "does not apply to an outage, which hits the whole listener: remove it")?;
+        }
+        let context = MatchContext { stage: fault.point.stage, ..context };
+        let mut rule = Rule {
+            matcher: fields.with("match", |node| Matcher::read(node, context))?.unwrap_or_default(),
+            chance: fields.read("chance", units::share)?,
+            every: fields.read("every", units::count)?,
+            first: fields.read("first", units::count)?,
+            max_active: fields.read("max_active", units::count)?,
+            per_turn: read_per_turn(&fields, &fault, context.protocol)?,
+            schedule: Schedule::read(&fields)?,
+            ..Rule::always("", fault)
+        };
+        let name = fields.read("name", read_name)?;
+        let is_named = name.is_some();
+        let from_content = || format!("{}-{:06x}", rule.fault.kind, stable_hash(&[&format!("{rule:#}")]) >> 40);
+        rule.name = name.unwrap_or_else(from_content).into();
+        Ok((rule, is_named))
+    }
+
+    /// A rule that hits all traffic, all the time.
+    pub fn always(name: &str, fault: Fault) -> Rule {
+        Rule {
+            name: name.into(),
+            fault: Arc::new(fault),
+            matcher: Matcher::default(),
+            chance: None,
+            every: None,
+            first: None,
+            max_active: None,
+            per_turn: false,
+            schedule: Schedule::default(),
+            from_headers: None,
+        }
+    }
+
+    /// Whether it fires only if a request asks for it, so that staying silent is no surprise.
+    pub fn is_on_request(&self) -> bool {
+        self.from_headers.is_some()
+    }
+
+    /// Whether the rule's `until` has passed.
+    pub fn has_expired(&self) -> bool {
+        self.schedule.has_expired()
+    }
+}
+
+/// Names become label values, header values and parts of URLs.
+pub fn read_name(text: &str) -> Result<String, String> {
+    let name = text.trim();
+    let is_plain = |c: char| c.is_alphanumeric() || " -_.:=%+@".contains(c);
+    match (1..=100).contains(&name.len()) && name.chars().all(is_plain) {
+        true => Ok(name.to_owned()),
+        false => Err(format!("`{text}` cannot be a name: use up to 100 letters, digits, spaces and -_.:=%+@")),
+    }
+}
+
+/// The same on every platform and in every release, as seeds and generated names must be.
+pub fn stable_hash(parts: &[&str]) -> u64 {
+    let mut hasher = SipHasher13::new();
+    for part in parts {
+        hasher.write(part.as_bytes());
+        hasher.write(&[0xff]);
+    }
+    hasher.finish()
+}
+
+fn read_per_turn(fields: &Fields, fault: &Fault, protocol: Protocol) -> Result<bool, Mistake> {
+    if protocol == Protocol::Http {
+        fields.forbid(&["per"], "is for TCP: an HTTP rule draws for each request")?;
+    } else if fault.point.stage == Stage::Accept {
+        fields.forbid(&["per"], "does not apply at `accept`, which happens once for a connection")?;
+    }
+    let per_turn = fields.with("per", |per| per.choice(&[("connection", false), ("turn", true)]))?;
+    match (&fault.step, per_turn) {
+        (Step::Occupy { .. }, Some(false)) => {
+            Err(fields.mistake("per", "`starve` takes a worker for each turn: remove `per`"))
+        }
+        (Step::Occupy { .. }, _) => Ok(protocol == Protocol::Tcp),
+        (_, per_turn) => Ok(per_turn.unwrap_or(false)),
+    }
+}
+
+/// Keys that exist, but one level further in.
+fn refuse_misplaced_keys(rule: &Node) -> Result<(), Mistake> {
+    for (key, _) in rule.entries()? {
+        let name = key.text()?;
+        if Point::KEYS.contains(&name) || name == "after" {
+            return Err(
+                key.mistake(format!("`{name}` belongs inside the fault, as in `delay: {{ by: 1s, at: response }}`"))
+            );
+        }
+        if Matcher::KEYS.contains(&name) {
+            return Err(key.mistake(format!("`{name}` belongs inside `match`: write `match: {{ {name}: ... }}`")));
+        }
+    }
+    Ok(())
+}
+
+/// One line that says it all, except what may be secret. The alternate form has that too, and identifies the rule.
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.from_headers {
+            Some(fault) => fault.fmt(f)?,
+            None => self.fault.fmt(f)?,
+        }
+        if !self.matcher.is_empty() {
+            f.write_str(" if ").and_then(|()| self.matcher.fmt(f))?;
+        }
+        self.chance.iter().try_for_each(|chance| write!(f, ", chance {}", Percent(*chance)))?;
+        for (key, count) in [("every", self.every), ("first", self.first), ("max_active", self.max_active)] {
+            count.iter().try_for_each(|count| write!(f, ", {key} {count}"))?;
+        }
+        write!(f, "{}{}", if self.per_turn { ", per turn" } else { "" }, self.schedule)
+    }
+}
+
+#[cfg(test)]
+mod tests;

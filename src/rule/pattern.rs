@@ -1,0 +1,154 @@
+//! Globs and regular expressions. Both take time linear in the text.
+
+use std::fmt;
+
+use regex::bytes::{Regex, RegexBuilder};
+
+use crate::syntax::{Mistake, Node};
+
+const MAX_LENGTH: usize = 4_096;
+const MAX_COMPILED_SIZE: usize = 1 << 20;
+
+/// What a pattern is matched against.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subject {
+    /// `*` stays within a segment, and `**` does not.
+    Path,
+    /// Letter case is ignored.
+    Host,
+    Text,
+}
+
+#[derive(Clone)]
+pub struct Pattern {
+    written: Box<str>,
+    /// How a match begins. This alone turns most traffic away.
+    prefix: Box<[u8]>,
+    rest: Rest,
+}
+
+#[derive(Clone)]
+enum Rest {
+    Nothing,
+    Anything,
+    /// Nothing, or `/` and anything.
+    Subtree,
+    /// Matched against the whole text.
+    Regex(Regex),
+}
+
+impl Pattern {
+    /// A glob, or `{ regex: ... }`.
+    pub fn read(node: &Node, subject: Subject) -> Result<Pattern, Mistake> {
+        if !node.is_map() {
+            return node.read(|glob| Pattern::glob(glob.trim(), subject));
+        }
+        node.fields(&["regex"])?.require("regex", "'^/v[12]/'")?.read(|regex| {
+            let rest = Rest::Regex(compile(regex, subject, true)?);
+            Ok(Pattern { written: format!("regex {regex}").into(), prefix: Box::default(), rest })
+        })
+    }
+
+    pub fn glob(glob: &str, subject: Subject) -> Result<Pattern, String> {
+        if subject == Subject::Path {
+            check_path(glob)?;
+        }
+        let glob = if subject == Subject::Host { glob.to_ascii_lowercase() } else { glob.to_owned() };
+        let (prefix, wild) = glob.split_at(glob.find('*').unwrap_or(glob.len()));
+        let (prefix, rest) = match (subject, wild) {
+            (_, "") => (prefix, Rest::Nothing),
+            (Subject::Path, "**") => {
+                prefix.strip_suffix('/').map_or((prefix, Rest::Anything), |folder| (folder, Rest::Subtree))
+            }
+            (Subject::Host | Subject::Text, "*" | "**") => (prefix, Rest::Anything),
+            _ => (prefix.trim_end_matches('/'), Rest::Regex(compile(&translate(&glob, subject), subject, false)?)),
+        };
+        Ok(Pattern { prefix: prefix.as_bytes().into(), rest, written: glob.into() })
+    }
+
+    /// A host must be given in lower case.
+    pub fn matches(&self, text: &[u8]) -> bool {
+        text.strip_prefix(&*self.prefix).is_some_and(|rest| match &self.rest {
+            Rest::Nothing => rest.is_empty(),
+            Rest::Anything => true,
+            Rest::Subtree => matches!(rest.first(), None | Some(b'/')),
+            Rest::Regex(regex) => regex.is_match(text),
+        })
+    }
+}
+
+/// Refuses a path that could never match, or not in the way that its writer must have meant.
+fn check_path(glob: &str) -> Result<(), String> {
+    if glob.starts_with('^') || glob.ends_with('$') || glob.contains(['\\', '|']) || glob.contains("/.*") {
+        Err(format!("`{glob}` looks like a regular expression: write `{{ regex: '...' }}`"))
+    } else if !glob.starts_with(['/', '*']) {
+        Err(format!("`{glob}` is not a path: start it with `/`"))
+    } else if glob.contains('?') {
+        Err(format!("`{glob}` has a `?`, but a path ends before the query: use `*` as a wildcard, or match on `query`"))
+    } else if glob.contains(['{', '[']) {
+        Err(format!(
+            "`{glob}` has brackets, but the only wildcards are `*` and `**`: use those, a list of paths, or `regex`"
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+fn translate(glob: &str, subject: Subject) -> String {
+    let any = "(?s-u:.*)";
+    let (mut regex, mut rest) = (String::from("^"), glob);
+    while let Some(first) = rest.chars().next() {
+        let (length, piece) = match (subject, first) {
+            (Subject::Path, '/') if rest == "/**" || rest.starts_with("/**/") => (3, format!("(?:/{any})?")),
+            (Subject::Path, '*') if rest.starts_with("**") => (2, any.to_owned()),
+            (Subject::Path, '*') if regex.len() > 1 => (1, "(?-u:[^/]*)".to_owned()),
+            (_, '*') => (1, any.to_owned()),
+            _ => (first.len_utf8(), regex::escape(&first.to_string())),
+        };
+        regex += &piece;
+        rest = &rest[length..];
+    }
+    regex + "$"
+}
+
+fn compile(regex: &str, subject: Subject, is_users: bool) -> Result<Regex, String> {
+    if is_users && regex.len() > MAX_LENGTH {
+        return Err(format!("the pattern is over the limit of {MAX_LENGTH} bytes"));
+    }
+    let built =
+        RegexBuilder::new(regex).case_insensitive(subject == Subject::Host).size_limit(MAX_COMPILED_SIZE).build();
+    built.map_err(|error| {
+        format!(
+            "not a usable pattern: {}",
+            error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ")
+        )
+    })
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.written)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn path_globs_respect_segments() {
+        for (glob, hits, misses) in [
+            ("/a", &["/a"][..], &["/a/", "/ab"][..]),
+            ("/a/**", &["/a", "/a/", "/a/b/c"], &["/ab"]),
+            ("/a/*", &["/a/", "/a/b"], &["/a", "/a/b/c"]),
+            ("/a/**/z", &["/a/z", "/a/b/c/z"], &["/a/bz"]),
+            ("/*/b/**", &["/a/b", "/a/b/c"], &["/a/a/b"]),
+            ("*.json", &["/a/b.json"], &["/a/bxjson"]),
+            ("/**", &["/", "/a/b"], &[]),
+        ] {
+            let pattern = Pattern::glob(glob, Subject::Path).unwrap();
+            hits.iter().for_each(|path| assert!(pattern.matches(path.as_bytes()), "{glob} misses {path}"));
+            misses.iter().for_each(|path| assert!(!pattern.matches(path.as_bytes()), "{glob} hits {path}"));
+        }
+    }
+}

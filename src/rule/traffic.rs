@@ -1,0 +1,43 @@
+//! What a rule can see of an exchange.
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+
+use http::HeaderMap;
+use http::header::CONTENT_TYPE;
+use http::request::Parts;
+
+pub struct Traffic<'a> {
+    pub client: IpAddr,
+    /// `None` on TCP, and at `accept`.
+    pub request: Option<&'a Parts>,
+    pub(super) route: &'a str,
+    pub(super) path: &'a [u8],
+    /// The path with its percent escapes decoded, where it has any.
+    pub(super) decoded_path: Option<Vec<u8>>,
+}
+
+impl<'a> Traffic<'a> {
+    pub fn connection(client: IpAddr) -> Self {
+        Traffic { client, request: None, route: "", path: b"", decoded_path: None }
+    }
+
+    pub fn request(client: IpAddr, request: &'a Parts) -> Self {
+        let path = request.uri.path().as_bytes();
+        let decoded_path = match percent_encoding::percent_decode(path).into() {
+            Cow::Owned(decoded) => Some(decoded),
+            Cow::Borrowed(_) => None,
+        };
+        Traffic { client, request: Some(request), route: "", path, decoded_path }
+    }
+
+    pub fn on_route(self, route: &'a str) -> Self {
+        Traffic { route, ..self }
+    }
+}
+
+/// gRPC-Web is left out: it frames its status differently.
+pub fn is_grpc(headers: &HeaderMap) -> bool {
+    let subtype = headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
+    subtype.is_some_and(|rest| matches!(rest.first(), None | Some(b'+' | b';')))
+}

@@ -1,0 +1,49 @@
+//! What is wrong with the user's input, where, and how to mend it.
+
+use std::fmt;
+
+use super::Source;
+
+/// Characters shown on either side of the mistake: a JSON file may be one long line.
+const CONTEXT: usize = 80;
+
+#[derive(Debug)]
+pub struct Mistake(String);
+
+impl Mistake {
+    /// A mistake that has no line, such as a file that cannot be read.
+    pub fn new(message: impl Into<String>) -> Mistake {
+        Mistake(message.into())
+    }
+
+    pub(super) fn at(source: &Source, line: usize, column: usize, message: String) -> Mistake {
+        let skipped = column.saturating_sub(CONTEXT);
+        let text = source.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
+        let shown = text.chars().skip(skipped).take(2 * CONTEXT);
+        let shown: String = shown.map(|c| if c.is_control() { ' ' } else { c }).collect();
+        let margin = " ".repeat(line.to_string().len());
+        let indent = " ".repeat(column - skipped);
+        Mistake(format!("{}:{line}:{}: {message}\n  {line} | {shown}\n  {margin} | {indent}^", source.name, column + 1))
+    }
+}
+
+impl fmt::Display for Mistake {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Mistake {}
+
+/// Says that `word` is none of `known`, with the likely one or else all of them.
+pub fn unknown<'a>(what: &str, word: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
+    let lower: String = word.to_lowercase().chars().take(CONTEXT).collect();
+    let distances = known.clone().map(|name| (strsim::damerau_levenshtein(&lower, &name.to_lowercase()), name));
+    match distances.min() {
+        Some((distance, name)) if distance <= name.len().div_ceil(3) => {
+            format!("unknown {what} `{word}`: did you mean `{name}`?")
+        }
+        Some(_) => format!("unknown {what} `{word}`: use one of {}", known.collect::<Vec<_>>().join(", ")),
+        None => format!("unknown {what} `{word}`: none is defined"),
+    }
+}

@@ -1,0 +1,147 @@
+//! YAML as a tree in which every value knows its line, so that any layer can point at a mistake.
+
+mod fields;
+mod mistake;
+mod parse;
+
+use std::rc::Rc;
+
+pub use fields::Fields;
+pub use mistake::{Mistake, unknown};
+pub use parse::{parse, parse_inline};
+
+/// The text that a tree was read from.
+struct Source {
+    name: String,
+    text: String,
+}
+
+#[derive(Clone)]
+pub struct Node {
+    source: Rc<Source>,
+    line: usize,
+    column: usize,
+    value: Value,
+}
+
+#[derive(Clone)]
+enum Value {
+    Null,
+    /// `written` is the text before substitution, where that differs. Errors show it, since a variable may hold a secret.
+    Text {
+        text: Rc<str>,
+        written: Option<Rc<str>>,
+    },
+    List(Rc<[Node]>),
+    Map(Rc<[(Node, Node)]>),
+}
+
+impl Node {
+    /// A value that came from a flag, not from YAML.
+    pub fn literal(origin: &str, text: &str) -> Node {
+        let source = Rc::new(Source { name: origin.to_owned(), text: text.to_owned() });
+        Node { source, line: 1, column: 0, value: Value::Text { text: text.into(), written: None } }
+    }
+
+    pub fn list_of(origin: &str, items: Vec<Node>) -> Node {
+        Node { value: Value::List(items.into()), ..Node::literal(origin, "") }
+    }
+
+    pub fn map_of(origin: &str, entries: impl IntoIterator<Item = (&'static str, Node)>) -> Node {
+        let entries = entries.into_iter().map(|(key, value)| (Node::literal(origin, key), value));
+        Node { value: Value::Map(entries.collect()), ..Node::literal(origin, "") }
+    }
+
+    /// The file or flag that this value stands in.
+    pub fn origin(&self) -> &str {
+        &self.source.name
+    }
+
+    pub fn mistake(&self, message: impl Into<String>) -> Mistake {
+        let mut message = message.into();
+        if let Value::Text { text, written: Some(written) } = &self.value {
+            message = message.replace(&format!("`{text}`"), &format!("the value of `{written}`"));
+        }
+        Mistake::at(&self.source, self.line, self.column, message)
+    }
+
+    pub fn is_null(&self) -> bool {
+        matches!(self.value, Value::Null)
+    }
+
+    pub fn is_map(&self) -> bool {
+        matches!(self.value, Value::Map(_))
+    }
+
+    pub fn text(&self) -> Result<&str, Mistake> {
+        match &self.value {
+            Value::Text { text, .. } => Ok(text),
+            _ => Err(self.expected("a single value")),
+        }
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&str) -> Result<T, String>) -> Result<T, Mistake> {
+        read(self.text()?).map_err(|message| self.mistake(message))
+    }
+
+    /// One of a fixed set of words, in any letter case.
+    pub fn choice<T: Clone>(&self, choices: &[(&str, T)]) -> Result<T, Mistake> {
+        let word = self.text()?.trim();
+        let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
+        let names = choices.iter().map(|(name, _)| *name);
+        chosen.map(|(_, value)| value.clone()).ok_or_else(|| self.mistake(unknown("value", word, names)))
+    }
+
+    pub fn flag(&self) -> Result<bool, Mistake> {
+        self.choice(&[("true", true), ("false", false), ("yes", true), ("no", false), ("on", true), ("off", false)])
+    }
+
+    /// The items of a list. Nothing at all is an empty list.
+    pub fn list(&self) -> Result<&[Node], Mistake> {
+        match &self.value {
+            Value::List(items) => Ok(items),
+            Value::Null => Ok(&[]),
+            _ => Err(self.expected("a list, with `- ` before each item")),
+        }
+    }
+
+    /// Reads a single value, or each of a list of them.
+    pub fn one_or_more<T>(&self, read: impl FnMut(&Node) -> Result<T, Mistake>) -> Result<Vec<T>, Mistake> {
+        match &self.value {
+            Value::List(items) if items.is_empty() => {
+                Err(self.mistake("this list is empty: add a value or remove the key"))
+            }
+            Value::List(items) => items.iter().map(read).collect(),
+            _ => std::iter::once(self).map(read).collect(),
+        }
+    }
+
+    /// The pairs of a map whose keys the user chooses. Nothing at all is an empty map.
+    pub fn entries(&self) -> Result<&[(Node, Node)], Mistake> {
+        match &self.value {
+            Value::Map(entries) => Ok(entries),
+            Value::Null => Ok(&[]),
+            _ => Err(self.expected("`key: value` pairs, with a space after each colon")),
+        }
+    }
+
+    /// A map whose keys are all among `known`.
+    pub fn fields(&self, known: &[&str]) -> Result<Fields<'_>, Mistake> {
+        Fields::new(self, known)
+    }
+
+    /// Like [`Node::fields`], where a plain word such as `true` stands for all defaults.
+    pub fn fields_if_map(&self, known: &[&str]) -> Result<Fields<'_>, Mistake> {
+        if self.is_map() { self.fields(known) } else { Ok(Fields::short("", self)) }
+    }
+
+    fn expected(&self, what: &str) -> Mistake {
+        let found = match &self.value {
+            Value::Null => "nothing".to_owned(),
+            Value::Text { text, .. } => format!("`{text}`"),
+            Value::List(_) => "a list".to_owned(),
+            Value::Map(_) => "`key: value` pairs".to_owned(),
+        };
+        self.mistake(format!("expected {what}, but found {found}"))
+    }
+}

@@ -1,0 +1,246 @@
+//! Builds the tree from the YAML parser's events: anchors, merge keys, variables and limits.
+
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+
+use saphyr_parser::{Event, Marker, Parser, ScalarStyle, ScanError, Span, StrInput};
+
+use super::{Mistake, Node, Source, Value};
+
+const MAX_DEPTH: usize = 32;
+/// Counted with aliases expanded, so that a small file cannot stand for a huge one.
+const MAX_VALUES: usize = 2_000_000;
+
+/// Reads a file's one document.
+pub fn parse(name: &str, bytes: &[u8]) -> Result<Node, Mistake> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    let source = Rc::new(Source { name: name.to_owned(), text: text.into_owned() });
+    if malformed || source.text.contains('\0') {
+        let line = source.text.lines().position(|line| line.contains(['\u{fffd}', '\0'])).unwrap_or(0);
+        return Err(Mistake::at(&source, line + 1, 0, "this is not UTF-8 text: save the file as UTF-8".into()));
+    }
+    let events = Parser::new_from_str(&source.text);
+    Builder { source: &source, events, anchors: HashMap::new(), values: 0 }.document()
+}
+
+/// Reads a flag's value, where the braces around `key: value, key: value` may be left out.
+pub fn parse_inline(name: &str, text: &str) -> Result<Node, Mistake> {
+    let text = text.trim();
+    match text.starts_with('{') || text.contains('\n') {
+        true => parse(name, text.as_bytes()),
+        false => parse(name, format!("{{ {text} }}").as_bytes()),
+    }
+}
+
+struct Builder<'a> {
+    source: &'a Rc<Source>,
+    events: Parser<'a, StrInput<'a>>,
+    /// Each anchored node, with the number of values in it.
+    anchors: HashMap<usize, (Node, usize)>,
+    values: usize,
+}
+
+impl<'a> Builder<'a> {
+    fn document(mut self) -> Result<Node, Mistake> {
+        let mut root = self.node_at(Marker::new(0, 1, 0), Value::Null);
+        loop {
+            match self.next()? {
+                (Event::StreamEnd, _) => return Ok(root),
+                (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd, _) => {}
+                (event, span) => match self.node(event, span, 0)? {
+                    node if node.is_null() => {}
+                    node if root.is_null() => root = node,
+                    node => {
+                        return Err(node.mistake("a file holds one document: move what follows `---` to its own file"));
+                    }
+                },
+            }
+        }
+    }
+
+    fn node(&mut self, event: Event<'a>, span: Span, depth: usize) -> Result<Node, Mistake> {
+        let mut node = self.node_at(span.start, Value::Null);
+        if depth > MAX_DEPTH {
+            return Err(node.mistake(format!("this is nested deeper than the limit of {MAX_DEPTH}")));
+        }
+        let values_before = self.values;
+        self.count(1, &node)?;
+        let anchor = match event {
+            Event::Scalar(.., Some(tag)) | Event::SequenceStart(_, Some(tag)) | Event::MappingStart(_, Some(tag))
+                if !tag.is_yaml_core_schema() =>
+            {
+                return Err(node.mistake("YAML reads a leading `!` as a tag: quote the value, or negate with `not`"));
+            }
+            Event::Scalar(text, style, anchor, _) => {
+                if style != ScalarStyle::Plain || !matches!(&*text, "" | "~" | "null" | "Null" | "NULL") {
+                    let expanded = substitute(&text).map_err(|message| node.mistake(message))?;
+                    let written = (expanded != text).then(|| text.as_ref().into());
+                    node.value = Value::Text { text: expanded.into(), written };
+                }
+                anchor
+            }
+            Event::SequenceStart(anchor, _) => {
+                node.value = Value::List(self.children(depth)?.into());
+                anchor
+            }
+            Event::MappingStart(anchor, _) => {
+                node.value = Value::Map(pair_up(self.children(depth)?)?.into());
+                anchor
+            }
+            Event::Alias(anchor) => {
+                let known = self.anchors.get(&anchor).cloned();
+                let (target, size) =
+                    known.ok_or_else(|| node.mistake("an alias cannot stand inside its own anchor"))?;
+                self.count(size, &node)?;
+                return Ok(target);
+            }
+            _ => return Err(node.mistake("expected a value")),
+        };
+        if anchor != 0 {
+            self.anchors.insert(anchor, (node.clone(), self.values - values_before));
+        }
+        Ok(node)
+    }
+
+    fn children(&mut self, depth: usize) -> Result<Vec<Node>, Mistake> {
+        let mut children = Vec::new();
+        loop {
+            match self.next()? {
+                (Event::SequenceEnd | Event::MappingEnd, _) => return Ok(children),
+                (event, span) => children.push(self.node(event, span, depth + 1)?),
+            }
+        }
+    }
+
+    fn count(&mut self, values: usize, node: &Node) -> Result<(), Mistake> {
+        self.values += values;
+        match self.values {
+            ..=MAX_VALUES => Ok(()),
+            _ => {
+                Err(node
+                    .mistake(format!("with its aliases expanded, the file is over the limit of {MAX_VALUES} values")))
+            }
+        }
+    }
+
+    fn next(&mut self) -> Result<(Event<'a>, Span), Mistake> {
+        let event = self.events.next().unwrap_or(Ok((Event::StreamEnd, Span::default())));
+        event.map_err(|error| self.explain(&error))
+    }
+
+    fn explain(&self, error: &ScanError) -> Mistake {
+        let at = error.marker();
+        let line = self.source.text.lines().nth(at.line().saturating_sub(1)).unwrap_or_default();
+        let indent = &line[..line.len() - line.trim_start().len()];
+        let mend = if indent.contains('\t') {
+            "; indent with spaces, not tabs"
+        } else if line.contains("${") {
+            "; inside { } or [ ], a variable must be quoted: \"${env.NAME}\""
+        } else if line.contains(" *") {
+            "; quote a value that starts with `*`"
+        } else if line.contains(" [") && line.contains("]:") {
+            "; quote an IPv6 address: \"[::1]:8080\""
+        } else {
+            ""
+        };
+        self.node_at(*at, Value::Null).mistake(format!("not valid YAML: {}{mend}", error.info()))
+    }
+
+    fn node_at(&self, at: Marker, value: Value) -> Node {
+        Node { source: self.source.clone(), line: at.line(), column: at.col(), value }
+    }
+}
+
+/// Turns alternating keys and values into pairs. A map's own keys win over those merged in by `<<`.
+fn pair_up(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Mistake> {
+    let (mut pairs, mut merged, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    let mut children = children.into_iter();
+    while let (Some(key), Some(mut value)) = (children.next(), children.next()) {
+        if value.is_null() {
+            // The parser places a missing value at the next token, which may be lines further on.
+            (value.line, value.column) = (key.line, key.column);
+        }
+        match key.text()? {
+            "<<" => merged.extend(value.one_or_more(|map| Ok(map.entries()?.to_vec()))?.concat()),
+            name if seen.insert(name.to_owned()) => pairs.push((key, value)),
+            name => return Err(key.mistake(format!("`{name}` is given twice: remove one"))),
+        }
+    }
+    for (key, value) in merged {
+        if seen.insert(key.text()?.to_owned()) {
+            pairs.push((key, value));
+        }
+    }
+    Ok(pairs)
+}
+
+/// Replaces each `${env.NAME}`. `$${` stands for a literal `${`.
+fn substitute(text: &str) -> Result<String, String> {
+    let mut expanded = String::new();
+    let mut rest = text;
+    while let Some((before, after)) = rest.split_once("${") {
+        expanded.push_str(before);
+        if before.ends_with('$') {
+            expanded.push('{');
+            rest = after;
+            continue;
+        }
+        let (variable, after) = after.split_once('}').ok_or("`${` is never closed; for the text itself write `$${`")?;
+        let variable = variable.trim();
+        let name = variable.strip_prefix("env.").ok_or_else(|| {
+            format!("unknown variable `${{{variable}}}`: write `${{env.{variable}}}`, or `$${{{variable}}}` for the text itself")
+        })?;
+        expanded.push_str(&std::env::var(name).map_err(|_| format!("the environment variable {name} is not set"))?);
+        rest = after;
+    }
+    Ok(expanded + rest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn error(text: &str) -> String {
+        parse("f.yaml", text.as_bytes()).err().expect("a mistake").to_string()
+    }
+
+    #[test]
+    fn byte_order_marks_and_line_endings_change_nothing() {
+        let text = "\u{feff}a: é\r\nb: 2\r\n";
+        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), &utf16] {
+            let root = parse("f", bytes).unwrap();
+            assert_eq!(root.fields(&["a", "b"]).unwrap().get("a").unwrap().text().unwrap(), "é");
+        }
+    }
+
+    #[test]
+    fn own_keys_win_over_merged_ones() {
+        let root = parse("f", b"- &base { a: 1, b: 2 }\n- { <<: *base, b: 3 }").unwrap();
+        let fields = root.list().unwrap()[1].fields(&["a", "b"]).unwrap();
+        assert_eq!(["a", "b"].map(|key| fields.get(key).unwrap().text().unwrap()), ["1", "3"]);
+    }
+
+    #[test]
+    fn syntax_errors_name_the_mend() {
+        assert!(error("a:\n\tb: 1").contains("not tabs"));
+        assert!(error("a: { b: ${env.PATH} }").contains("must be quoted"));
+        assert!(error("a: 1\na: 2").starts_with("f.yaml:2:1: `a` is given twice"));
+        assert!(error("a: ${env.TARPIT_NEVER_SET}").contains("TARPIT_NEVER_SET is not set"));
+        assert!(error("a: 1\n---\nb: 2").contains("one document"));
+    }
+
+    #[test]
+    fn nesting_and_alias_expansion_are_bounded() {
+        assert!(error(&"- ".repeat(100)).contains("limit of 32"));
+        let levels = (1..40).map(|n| format!("- &a{n} [*a{0}, *a{0}]\n", n - 1));
+        assert!(error(&format!("- &a0 x\n{}", levels.collect::<String>())).contains("aliases expanded"));
+    }
+
+    #[test]
+    fn errors_show_a_variable_and_not_its_value() {
+        let root = parse("f", b"${env.CARGO_PKG_NAME}").unwrap();
+        assert_eq!(root.text().unwrap(), "tarpit");
+        assert!(!root.read(crate::units::duration).unwrap_err().to_string().contains("tarpit"));
+    }
+}
