@@ -26,9 +26,11 @@ pub struct Metrics {
     families: Arc<Families>,
     workers: usize,
     routes: Mutex<BTreeMap<[String; 2], Arc<RouteMeter>>>,
-    /// With when each was last seen in use.
-    rules: Mutex<BTreeMap<[String; 3], (Arc<RuleMeter>, Instant)>>,
+    rules: Mutex<BTreeMap<[String; 3], RuleEntry>>,
 }
+
+/// With when it was last seen in use.
+type RuleEntry = (Arc<RuleMeter>, Instant);
 
 pub struct ProxyMeter {
     name: String,

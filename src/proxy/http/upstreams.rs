@@ -25,13 +25,15 @@ const SAFE_IDLE_TIME: Duration = Duration::from_secs(1);
 const OFFERS_FOR_HTTP1: &[Offer] = &[&[b"http/1.1"], &[b"h2"]];
 const OFFERS_FOR_HTTP2: &[Offer] = &[&[b"h2", b"http/1.1"]];
 
+type LastFailure = Option<(Instant, Break)>;
+
 pub struct Upstreams {
     pub caller: Rc<Caller>,
     /// The caller speaks HTTP/2.
     multiplexed: bool,
     links: RefCell<Links>,
     /// Streams share the dial for an HTTP/2 connection, and its failure.
-    dialling: Option<Box<Mutex<Option<(Instant, Break)>>>>,
+    dialling: Option<Box<Mutex<LastFailure>>>,
     /// The upstream's side of an accepted upgrade.
     pub tunnel: Cell<Option<Socket>>,
 }

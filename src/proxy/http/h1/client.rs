@@ -64,6 +64,7 @@ impl Link {
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
             .max_headers(MAX_HEADERS)
+            .max_header_size(MAX_HEAD_SIZE)
             .max_buf_size(MAX_HEAD_SIZE)
             .handshake(Io(wire.clone()));
         let (sender, connection) = handshake.await.map_err(|error| explain(&error, &wire, &owner.caller.proxy))?;

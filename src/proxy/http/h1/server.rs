@@ -43,6 +43,7 @@ pub async fn serve(caller: &Rc<Caller>) -> End {
         .preserve_header_case(true)
         .auto_date_header(false)
         .max_headers(MAX_HEADERS)
+        .max_header_size(MAX_HEAD_SIZE)
         .max_buf_size(MAX_HEAD_SIZE)
         .serve_connection(Io(session.wire.clone()), service_fn(|request| session.receive(request)));
 

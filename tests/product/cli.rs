@@ -1,0 +1,117 @@
+//! Flags, messages and exit statuses.
+
+use std::fs;
+use std::net::TcpListener;
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+fn check(text: &[u8]) -> (i32, String, String) {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("rules.yaml"), text).unwrap();
+    run_to_end(tarpit_command().args(["check", "rules.yaml"]).current_dir(&folder))
+}
+
+#[test]
+fn a_mistake_gets_its_file_line_text_and_mend() {
+    let (status, out, error) =
+        check(b"proxies:\n  p:\n    listen: 1\n    upstream: 2\n    rules:\n      - dealy: 1s\n");
+    assert_eq!((status, out.as_str()), (2, ""));
+    assert_eq!(
+        error,
+        "error: rules.yaml:6:9: unknown key `dealy`: did you mean `delay`?\n  6 |       - dealy: 1s\n    |         ^\n"
+    );
+}
+
+#[test]
+fn senseless_proxies_are_refused() {
+    for (proxies, mend) in [
+        ("", "no proxy is defined"),
+        ("a: { listen: 1 }", "add `upstream: localhost:8080`"),
+        ("a: { listen: 81, upstream: 'localhost:81' }", "points at itself"),
+        ("a: { listen: '0.0.0.0:81', upstream: 'tcp://127.0.0.1:81' }", "points at itself"),
+        ("a: { listen: 81, upstream: 82 }, b: { listen: 82, upstream: 81 }", "points at itself"),
+        ("a: { listen: 81, upstream: 9 }, b: { listen: '0.0.0.0:81', upstream: 9 }", "listens on port 81 too"),
+        ("a: { listen: 1, upstream: 'htp://a' }", "did you mean `http`"),
+        ("a: { listen: 1, upstream: 'tcp://db' }", "needs a port"),
+        ("a: { listen: 1, upstream: 'http://a/v1' }", "takes no path"),
+        ("a: { listen: 1, upstream: 2, upstream_tls: { ca: a } }", "https://"),
+        ("a: { listen: 1, upstream: 2, tls: { cert: rules.yaml, key: k } }", "holds no certificate"),
+        ("a: { listen: 1, upstream: 2, tls: { cert: missing.pem, key: k } }", "cannot read missing.pem"),
+        ("a: { listen: 1, upstream: 2, rules: { delay: 1s } }", "`- ` before each item"),
+        ("a: { listen: 1, upstream: 2, rules: [{ name: x, delay: 1s }, { name: x, delay: 2s }] }", "named `x`"),
+    ] {
+        let (status, _, error) = check(format!("proxies: {{ {proxies} }}").as_bytes());
+        assert!(status == 2 && error.contains(mend), "{proxies}: {error}");
+    }
+}
+
+#[test]
+fn a_file_means_the_same_however_it_is_saved() {
+    let clean = "proxies:\n  p:\n    listen: 1\n    upstream: http://a:2\n    rules:\n      - { delay: 1.5s, match: { method: GET } }\n";
+    let typed = "\u{feff}Proxies:\r\n  p:\r\n    Listen: ' 1'\r\n    upstream: HTTP://A:2/ \r\n    routes:\r\n    rules:\r\n    - match: {method: get}\r\n      delay: 1500 MS";
+    let json =
+        r#"{"proxies":{"p":{"listen":1,"upstream":"a:2","rules":[{"delay":"1.5s","match":{"method":["GET"]}}]}}}"#;
+    let utf16: Vec<u8> = typed.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let expected = check(clean.as_bytes());
+    assert!(expected.0 == 0 && expected.1.contains("delay 1.5s at request if method GET"));
+    for variant in [typed.as_bytes(), json.as_bytes(), &utf16] {
+        assert_eq!(check(variant), expected);
+    }
+}
+
+#[test]
+fn a_taken_port_is_named() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port().to_string();
+    for flags in [["--listen", &port, "--admin", "off"], ["--listen", "0", "--admin", &port]] {
+        let (status, _, error) = run_to_end(tarpit_command().args(["run", "--upstream", "1"]).args(flags));
+        assert!(status == 2 && error.contains(&format!("port {port} is already in use")), "{error}");
+    }
+}
+
+#[test]
+fn a_command_decides_the_status_unless_a_rule_never_fired() {
+    let run = |flags: &[&str], script: &str| {
+        let proxy = ["run", "--listen", "0", "--upstream", "1", "--rule", "name: unused, delay: 1s"];
+        run_to_end(tarpit_command().args(proxy).args(flags).args(["--", "sh", "-c", script]))
+    };
+    let (status, out, log) = run(&[], "echo at $TARPIT_PROXY_DEFAULT; exit 7");
+    assert!(status == 7 && out.contains("at 127.0.0.1:") && out.contains("unused"), "{out}");
+    assert!(
+        log.contains("listening on 127.0.0.1:") && log.contains("armed: delay 1s at request") && log.contains("--seed"),
+        "{log}"
+    );
+    let (status, out, _) = run(&["--require-fired"], "true");
+    assert!(status == 1 && out.contains("`unused` of the proxy `default` never fired"), "{out}");
+    assert_eq!(run(&["--require-fired"], "kill -9 $$").0, 137);
+}
+
+#[test]
+fn a_signal_reaches_the_command_and_the_summary_counts_its_traffic() {
+    let script = "trap 'exit 0' TERM; touch started; for n in $(seq 400); do sleep 0.05; done; exit 9";
+    let mut tarpit =
+        Tarpit::with_flags("1", &["name: r, respond: 503"], &["--require-fired", "--", "sh", "-c", script]);
+    tarpit.connect().get("/");
+    eventually("the command runs", || tarpit.path("started").exists());
+    tarpit.signal(Signal::TERM);
+    assert_eq!(tarpit.wait(), 0);
+    let out = fs::read_to_string(tarpit.path("out")).unwrap().split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(out.contains("p 1 0 1 0 0") && out.contains("p r respond 503 at request 1 1"), "{out}");
+}
+
+#[test]
+fn the_exchange_log_names_the_rules_and_keeps_secrets() {
+    let rules = ["name: a, delay: 1ms, match: { headers: { authorization: s3cret } }", "name: b, respond: 503"];
+    let tarpit = Tarpit::with_flags("1", &rules, &["--log-exchanges", "--log-format", "json", "--metrics", "0"]);
+    tarpit.connect().send("GET /x?token=s3cret HTTP/1.1\r\nAuthorization: s3cret\r\n\r\n").message();
+    eventually("the line", || tarpit.log().contains("\"exchange\"") && tarpit.log().ends_with('\n'));
+    let line: serde_json::Value = serde_json::from_str(tarpit.log().lines().last().unwrap()).unwrap();
+    assert_eq!(
+        ["path", "rules", "outcome", "code"].map(|key| line[key].as_str().unwrap()),
+        ["/x", "a,b", "injected", "503"]
+    );
+    let metrics = String::from_utf8(Peer::connect(tarpit.address_at("/metrics")).get("/metrics").body).unwrap();
+    assert!(metrics.contains("tarpit_config_info{hash=") && !(metrics + &tarpit.log()).contains("s3cret"));
+}

@@ -1,0 +1,240 @@
+//! HTTP/2 and gRPC framing, with the h2 crate on both sides.
+
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use h2::client::{ResponseFuture, SendRequest};
+use h2::{Ping, PingPong, Reason, RecvStream};
+use http::{HeaderMap, Request, Response};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
+
+use crate::support::*;
+
+/// Echoes each body, then sends trailers. It allows few streams, as many servers do.
+async fn echo_server() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("h2c://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            socket.set_nodelay(true).unwrap();
+            tokio::spawn(async move {
+                let mut connection =
+                    h2::server::Builder::new().max_concurrent_streams(10).handshake(socket).await.unwrap();
+                while let Some(Ok((request, responder))) = connection.accept().await {
+                    tokio::spawn(echo(request, responder));
+                }
+            });
+        }
+    });
+    url
+}
+
+async fn echo(request: Request<RecvStream>, mut responder: h2::server::SendResponse<Bytes>) -> Result<(), h2::Error> {
+    let (head, mut body) = request.into_parts();
+    if head.uri.path() == "/refuse" {
+        responder.send_reset(Reason::ENHANCE_YOUR_CALM);
+        return Ok(());
+    }
+    let mut stream =
+        responder.send_response(Response::builder().header("x-uri", head.uri.to_string()).body(()).unwrap(), false)?;
+    while let Some(data) = body.data().await.transpose()? {
+        body.flow_control().release_capacity(data.len())?;
+        stream.send_data(data, false)?;
+    }
+    stream.send_trailers(HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]))
+}
+
+struct Client(SendRequest<Bytes>, PingPong);
+
+#[derive(Debug, Default)]
+struct Got {
+    headers: HeaderMap,
+    body: Vec<u8>,
+    trailers: HeaderMap,
+    error: Option<h2::Error>,
+}
+
+impl Client {
+    async fn connect(address: SocketAddr) -> Client {
+        let socket = TcpStream::connect(address).await.unwrap();
+        socket.set_nodelay(true).unwrap();
+        let mut builder = h2::client::Builder::new();
+        builder.max_concurrent_reset_streams(10_000).data_frame_budget(1 << 26);
+        let (sender, mut connection) = builder.handshake(socket).await.unwrap();
+        let pings = connection.ping_pong().unwrap();
+        tokio::spawn(connection);
+        Client(sender, pings)
+    }
+
+    async fn start(&self, path: &str, content_type: &str, body: &[u8]) -> ResponseFuture {
+        let request = Request::post(format!("http://test{path}")).header("content-type", content_type);
+        let request = request.header("cookie", "a=1").header("cookie", "b=2").body(()).unwrap();
+        let (response, mut stream) = self.0.clone().ready().await.unwrap().send_request(request, false).unwrap();
+        stream.send_data(body.to_vec().into(), true).unwrap();
+        response
+    }
+
+    async fn call(&self, path: &str, body: &[u8]) -> Got {
+        finish(self.start(path, "text/plain", body).await).await
+    }
+}
+
+async fn finish(response: ResponseFuture) -> Got {
+    let mut got = Got::default();
+    let read = async {
+        let (head, mut body) = response.await?.into_parts();
+        got.headers = head.headers;
+        while let Some(data) = body.data().await.transpose()? {
+            body.flow_control().release_capacity(data.len())?;
+            got.body.extend(data);
+        }
+        got.trailers = body.trailers().await?.unwrap_or_default();
+        Ok(())
+    };
+    let error = timeout(PATIENCE, read).await.unwrap().err();
+    Got { error, ..got }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_pairing_passes_bodies_and_trailers() {
+    let (tarpit, sent) = (Tarpit::before(&echo_server().await, &[]), pattern(3_000_000));
+    let client = Client::connect(tarpit.address()).await;
+    let got = client.call("/a?b", &sent).await;
+    assert!(got.body == sent && got.trailers["grpc-status"] == "0" && got.headers["x-uri"] == "http://test/a?b");
+    assert_eq!(client.call("/refuse", b"").await.error.unwrap().reason(), Some(Reason::ENHANCE_YOUR_CALM));
+
+    let mut old_caller = tarpit.connect();
+    let head = old_caller.post("/x", b"hi").head().unwrap();
+    assert_eq!(head.header("x-uri"), Some("http://test/x"));
+    old_caller.expect("2\r\nhi\r\n0\r\ngrpc-status: 0\r\n\r\n");
+
+    let origin = Origin::manual();
+    let tarpit = Tarpit::http(&origin, &[]);
+    let response = Client::connect(tarpit.address()).await.start("/a?b", "text/plain", b"hi").await;
+    let mut server = origin.accept();
+    let request = server.message();
+    assert_eq!(
+        (request.word(), request.header("host"), request.header("cookie")),
+        ("/a?b", Some("test"), Some("a=1; b=2"))
+    );
+    server.send(
+        "HTTP/1.1 200 OK\r\nConnection: keep-alive\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nho\r\n0\r\nSum: 1\r\n\r\n",
+    );
+    let got = finish(response).await;
+    assert!(request.body == b"hi" && got.body == b"ho" && got.trailers["sum"] == "1");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn held_streams_block_no_others_and_a_burst_of_timeouts_kills_nothing() {
+    let rules = ["hang: request, match: { path: /request }", "hang: response, match: { path: /response }"];
+    let tarpit = Tarpit::before(&echo_server().await, &rules);
+    let (client, mut held) = (Client::connect(tarpit.address()).await, Vec::new());
+    // Together far beyond the connection's first window, and the upstream's limit on streams.
+    for (path, count, size) in [("/request", 3_000, 4_000), ("/response", 30, 400_000)] {
+        for _ in 0..count {
+            held.push(client.start(path, "text/plain", &pattern(size)).await);
+        }
+    }
+    tarpit.wait_for("faults_active", 3_030);
+    assert!(client.call("/", &pattern(1_000_000)).await.body == pattern(1_000_000));
+    let (last, first) = (held.pop().unwrap(), held.swap_remove(0));
+    drop(held);
+    tarpit.wait_for("requests_total outcome=abandoned", 3_028);
+    tarpit.set_rules(&[]);
+    let (first, last) = tokio::join!(finish(first), finish(last));
+    assert!(first.body == pattern(4_000) && last.body == pattern(400_000));
+    drop(client);
+    tarpit.wait_until_empty();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_reset_hits_one_stream_after_exactly_its_bytes() {
+    let rules = [
+        "reset: request, match: { path: /plain }",
+        "reset: { at: response, bytes: 300000, code: refused_stream }, match: { path: /late }",
+        "reset: { bytes: 10, code: 8 }, match: { path: /upload }",
+    ];
+    let tarpit = Tarpit::before(&echo_server().await, &rules);
+    let client = Client::connect(tarpit.address()).await;
+    assert_eq!(client.call("/plain", b"").await.error.unwrap().reason(), Some(Reason::INTERNAL_ERROR));
+    let got = client.call("/late", &pattern(400_000)).await;
+    assert!(got.body == pattern(300_000) && got.error.unwrap().reason() == Some(Reason::REFUSED_STREAM));
+    assert_eq!(client.call("/upload", &pattern(100)).await.error.unwrap().reason(), Some(Reason::CANCEL));
+    assert_eq!(client.call("/", b"still open").await.body, b"still open");
+    assert_eq!(tarpit.metric("requests_total outcome=injected"), 3.0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_fault_on_the_connection_takes_every_stream() {
+    let upstream = echo_server().await;
+    for fault in [
+        "reset: { scope: connection }",
+        "reset: { scope: connection, code: ENHANCE_YOUR_CALM }",
+        "close: request",
+        "corrupt: framing",
+    ] {
+        let tarpit = Tarpit::before(
+            &upstream,
+            &["hang: request, match: { path: /held }", &format!("{fault}, match: {{ path: / }}")],
+        );
+        let client = Client::connect(tarpit.address()).await;
+        let bystander = client.start("/held", "text/plain", b"").await;
+        tarpit.wait_for("faults_active", 1);
+        assert!(client.call("/", b"").await.error.is_some_and(|error| !error.is_reset()), "{fault}");
+        assert!(finish(bystander).await.error.is_some(), "{fault}");
+        tarpit.wait_for("requests_total outcome=injected", 2);
+        if fault.contains("code") {
+            let refusal = client.0.clone().ready().await.unwrap_err();
+            assert!(refusal.is_go_away() && refusal.reason() == Some(Reason::ENHANCE_YOUR_CALM), "{refusal:?}");
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn only_a_hang_of_the_connection_silences_pings() {
+    let tarpit =
+        Tarpit::before(&echo_server().await, &["hang: request, first: 1", "hang: { scope: connection }, every: 2"]);
+    let mut client = Client::connect(tarpit.address()).await;
+    let first = client.start("/", "text/plain", b"a").await;
+    tarpit.wait_for("faults_active", 1);
+    timeout(PATIENCE, client.1.ping(Ping::opaque())).await.unwrap().unwrap();
+    let second = client.start("/", "text/plain", b"b").await;
+    tarpit.wait_for("faults_active", 2);
+    tokio::time::sleep(ms(100)).await;
+    let mut pong = Box::pin(client.1.ping(Ping::opaque()));
+    assert!(timeout(ms(200), &mut pong).await.is_err());
+    tarpit.set_rules(&[]);
+    timeout(PATIENCE, pong).await.unwrap().unwrap();
+    assert_eq!([finish(first).await.body, finish(second).await.body], [b"a", b"b"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn grpc_calls_get_statuses_and_are_counted_by_them() {
+    let rules = [
+        "respond: { grpc_status: unavailable, body: 100% down }, match: { grpc: shop.Cart/Add }",
+        "respond: { grpc_status: 10, at: response, messages: 2 }, match: { grpc: shop.Feed }",
+    ];
+    let tarpit = Tarpit::before(&echo_server().await, &rules);
+    let client = Client::connect(tarpit.address()).await;
+    let messages = b"\0\0\0\0\x02hi".repeat(3);
+    let call = async |path| finish(client.start(path, "application/grpc", &messages).await).await;
+    let refused = call("/shop.Cart/Add").await;
+    assert!(refused.headers["grpc-status"] == "14" && refused.headers["grpc-message"] == "100%25 down");
+    let cut = call("/shop.Feed/Watch").await;
+    assert!(cut.body == messages[..14] && cut.trailers["grpc-status"] == "10");
+    assert!(call("/shop.Cart/List").await.body == messages && client.call("/shop.Cart/Add", b"x").await.body == b"x");
+    for series in ["outcome=injected code=UNAVAILABLE", "outcome=injected code=ABORTED", "outcome=forwarded code=OK"] {
+        tarpit.wait_for(&format!("requests_total {series}"), 1);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_drip_of_tiny_frames_into_a_held_stream_kills_nothing() {
+    let dripping = Tarpit::before(&echo_server().await, &["drip: { size: 1B, gap: 1us }"]);
+    let tarpit = Tarpit::before(&format!("h2c://{}", dripping.address()), &["hang: response"]);
+    let response = Client::connect(tarpit.address()).await.start("/", "text/plain", &pattern(20_000)).await;
+    dripping.wait_for("requests_total", 1);
+    tarpit.set_rules(&[]);
+    assert!(finish(response).await.body == pattern(20_000));
+}

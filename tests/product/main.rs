@@ -1,0 +1,12 @@
+//! The built program, driven over real sockets on loopback. Time is asserted from below, and only loosely from above.
+
+mod cli;
+mod docs;
+mod http2;
+mod http_faults;
+mod http_wire;
+mod incidents;
+mod pressure;
+mod reload;
+mod support;
+mod tcp;

@@ -1,0 +1,174 @@
+//! A running tarpit.
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use super::{Origin, Peer, eventually};
+
+pub struct Tarpit {
+    child: Child,
+    folder: TempDir,
+    /// Of the one proxy that [`Tarpit::set_rules`] writes.
+    upstream: String,
+}
+
+pub fn tarpit_command() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tarpit"));
+    command.env("TARPIT_ADMIN", "0").env("TARPIT_THREADS", "2").stdin(Stdio::null());
+    command
+}
+
+/// The exit status, stdout and stderr.
+pub fn run_to_end(command: &mut Command) -> (i32, String, String) {
+    let output = command.output().unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8(output.stdout).unwrap(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
+}
+
+fn one_proxy(upstream: &str, rules: &[&str]) -> String {
+    let rules: Vec<_> = rules.iter().map(|rule| format!("{{ {rule} }}")).collect();
+    format!("seed: 1\nproxies:\n  p:\n    listen: 0\n    upstream: '{upstream}'\n    rules: [{}]\n", rules.join(", "))
+}
+
+impl Tarpit {
+    pub fn http(origin: &Origin, rules: &[&str]) -> Tarpit {
+        Tarpit::before(&format!("http://{}", origin.address), rules)
+    }
+
+    pub fn tcp(origin: &Origin, rules: &[&str]) -> Tarpit {
+        Tarpit::before(&format!("tcp://{}", origin.address), rules)
+    }
+
+    /// One proxy, named `p`.
+    pub fn before(upstream: &str, rules: &[&str]) -> Tarpit {
+        Tarpit::with_flags(upstream, rules, &[])
+    }
+
+    pub fn with_flags(upstream: &str, rules: &[&str], flags: &[&str]) -> Tarpit {
+        let mut tarpit = Tarpit::with_file(&one_proxy(upstream, rules), flags);
+        tarpit.upstream = upstream.to_owned();
+        tarpit
+    }
+
+    pub fn with_file(text: &str, flags: &[&str]) -> Tarpit {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("rules.yaml"), text).unwrap();
+        Tarpit::start(tarpit_command().args(["run", "rules.yaml"]).args(flags), folder)
+    }
+
+    /// Runs `command` in `folder`, and waits until it is ready.
+    pub fn start(command: &mut Command, folder: TempDir) -> Tarpit {
+        let (log, out) =
+            (File::create(folder.path().join("log")).unwrap(), File::create(folder.path().join("out")).unwrap());
+        let child =
+            command.current_dir(&folder).env("TARPIT_PORTS_FILE", "ports").stderr(log).stdout(out).spawn().unwrap();
+        let mut tarpit = Tarpit { child, folder, upstream: String::new() };
+        eventually("ready", || tarpit.path("ports").exists() || tarpit.child.try_wait().unwrap().is_some());
+        tarpit
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("log")).unwrap()
+    }
+
+    /// `pointer` leads into the ports file.
+    pub fn address_at(&self, pointer: &str) -> SocketAddr {
+        let ports: serde_json::Value = serde_json::from_slice(&fs::read(self.path("ports")).unwrap()).unwrap();
+        ports.pointer(pointer).unwrap().as_str().unwrap().parse().unwrap()
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address_at("/proxies/p")
+    }
+
+    pub fn connect(&self) -> Peer {
+        Peer::connect(self.address())
+    }
+
+    pub fn admin(&self) -> Peer {
+        Peer::connect(self.address_at("/admin"))
+    }
+
+    /// The sum of the series that `query` selects: a name without `tarpit_`, then `label=value` words.
+    pub fn metric(&self, query: &str) -> f64 {
+        let text = String::from_utf8(self.admin().get("/metrics").body).unwrap();
+        let mut words = query.split(' ');
+        let name = format!("tarpit_{}", words.next().unwrap());
+        let labels: Vec<_> = words.map(|label| label.replace('=', "=\"") + "\"").collect();
+        let selected = |line: &&str| {
+            line.split(['{', ' ']).next() == Some(&name) && labels.iter().all(|label| line.contains(label))
+        };
+        text.lines().filter(selected).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, query: &str, value: usize) {
+        eventually(&format!("{query} = {value}"), || self.metric(query) == value as f64);
+    }
+
+    /// Waits until nothing is in flight, open, active or buffered.
+    #[track_caller]
+    pub fn wait_until_empty(&self) {
+        for gauge in ["in_flight", "connections_open", "faults_active", "buffered_bytes", "oldest_in_flight_seconds"] {
+            self.wait_for(gauge, 0);
+        }
+    }
+
+    pub fn set_rules(&self, rules: &[&str]) {
+        assert!(self.reload(&one_proxy(&self.upstream, rules)), "{}", self.log());
+    }
+
+    /// Returns whether the text was taken.
+    pub fn reload(&self, text: &str) -> bool {
+        self.after_reload(|| {
+            fs::write(self.path("next"), text).unwrap();
+            fs::rename(self.path("next"), self.path("rules.yaml")).unwrap();
+        })
+    }
+
+    /// Makes a change and waits for the reload that it causes. Returns whether that succeeded.
+    pub fn after_reload(&self, change: impl FnOnce()) -> bool {
+        let (all, good) = (self.metric("config_reloads_total"), self.metric("config_reloads_total result=success"));
+        change();
+        eventually("a reload", || self.metric("config_reloads_total") > all);
+        self.metric("config_reloads_total result=success") > good
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn wait(&mut self) -> i32 {
+        eventually("exit", || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap().code().unwrap()
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn proc_file(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.child.id()).into()
+    }
+}
+
+impl Drop for Tarpit {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        let log = self.log();
+        match std::thread::panicking() {
+            true => eprintln!("tarpit's log:\n{log}"),
+            false => assert!(!log.contains("panicked"), "{log}"),
+        }
+    }
+}
