@@ -1,0 +1,219 @@
+"""The cases. To add one, write a function that yields figures and list it in CASES; its docstring is its caption."""
+
+import resource
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+import load
+import measure
+import servers
+from load import Work
+from rig import DESCRIPTORS, HOST, Failure, Rig
+from servers import (
+    ENVOY,
+    HAPROXY,
+    NGINX,
+    SMALL_REPLY,
+    TOXIPROXY,
+    Json,
+    Origin,
+    Protocol,
+    Proxy,
+    Setup,
+)
+from tables import Bound, Figure
+
+Case = Callable[[Rig, Origin], Iterator[Figure]]
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+CPU_PER_REQUEST = "CPU µs per request"
+
+_MISSES: list[Json] = [
+    {"method": ["POST", "PUT"]},
+    {"method": "DELETE", "path": "/api/items/*"},
+    {"path": "/healthz"},
+    {"path": "/api/users/*/orders/**"},
+    {"path": "/api/items/*/reviews"},
+    {"path": "/static/**"},
+    {"method": "GET", "path": "/api/search/**"},
+    {"path": {"regex": "^/v[12]/"}},
+    {"path": {"regex": r"\.(png|jpg)$"}},
+    {"host": "*.example.com"},
+    {"host": "admin.example.org"},
+    {"headers": {"x-tenant": "test-*"}},
+    {"headers": {"x-canary": "*"}},
+    {"headers": {"user-agent": {"regex": "bot|crawler"}}},
+    {"query": {"debug": "1"}},
+    {"query": {"page": "99"}},
+    {"client": "10.0.0.0/8"},
+    {"client": "192.168.1.7"},
+    {"grpc": "shop.Cart/Add"},
+    {"method": "GET", "not": {"path": ["/api/**", "/sized/**"]}},
+]
+# Each of these would fail the case if it fired, and they cover both stages.
+_FAULTS: list[Json] = [{"respond": 503}, {"reset": "request"}, {"reset": "response"}, {"respond": 429}]
+IDLE_RULES: list[Json] = [{"match": miss, **_FAULTS[n % len(_FAULTS)]} for n, miss in enumerate(_MISSES)]
+IDLE_TCP_RULES: list[Json] = [{"match": {"client": f"10.{n}.0.0/16"}, "reset": "request"} for n in range(20)]
+
+
+def _million_requests(work: Work) -> float:
+    return work.requests / 1e6
+
+
+def _small_requests(rig: Rig, port: int, seconds: int) -> Work:
+    return load.wrk(rig, port, SMALL_REPLY, 64, seconds)
+
+
+def _delayed(origin: Origin, ms: int) -> Setup:
+    return Setup(origin, rules=[{"delay": f"{ms}ms"}], peer_delay_ms=ms)
+
+
+def http(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """HTTP/1.1 on 64 keep-alive connections with 100-byte replies. tarpit has 20 rules that do not match."""
+    targets = {HAPROXY: 1.15, NGINX: 1.15, ENVOY: 0.3}
+    setup = Setup(origin, rules=IDLE_RULES)
+    samples = measure.cpu(rig, setup, list(targets), partial(_small_requests, rig), _million_requests)
+    yield Figure(CPU_PER_REQUEST, samples, targets)
+
+
+def tcp(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """The traffic of `http`, relayed as TCP."""
+    setup = Setup(origin, "tcp", "tcp", rules=IDLE_TCP_RULES)
+    samples = measure.cpu(rig, setup, [HAPROXY, TOXIPROXY], partial(_small_requests, rig), _million_requests)
+    yield Figure(CPU_PER_REQUEST, samples, {HAPROXY: 1.1})
+
+
+def bulk(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """1 MiB replies on 8 connections. HAProxy and nginx have 256 KiB buffers."""
+    path = origin.reply_of(MIB)
+
+    def send(port: int, seconds: int) -> Work:
+        return load.wrk(rig, port, path, 8, seconds)
+
+    def cpu_ms_per_gib(setup: Setup, *peers: str) -> dict[str, list[float]]:
+        return measure.cpu(rig, setup, peers, send, lambda work: work.size / GIB / 1000)
+
+    setup = Setup(origin, "tcp", "tcp", large_buffers=True, rules=IDLE_TCP_RULES)
+    yield Figure("As TCP: CPU ms per GiB", cpu_ms_per_gib(setup, HAPROXY, TOXIPROXY), {HAPROXY: 1}, style=",.0f")
+    setup = Setup(origin, large_buffers=True, rules=IDLE_RULES)
+    yield Figure("As HTTP: CPU ms per GiB", cpu_ms_per_gib(setup, HAPROXY, NGINX, ENVOY), style=",.0f")
+
+
+def delay(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """A 10 ms delay on one sequential connection. Excess is a call's time less the delay and a median direct call."""
+    ms = 10
+
+    def once(proxy: Proxy, seconds: int) -> tuple[float, float, float]:
+        expected = ms + statistics.median(load.latencies_ms(origin.port, SMALL_REPLY, 0.2))
+        calls = sorted(load.latencies_ms(proxy.port, SMALL_REPLY, seconds))
+        if not calls:
+            raise Failure("too few calls ended in time")
+        return statistics.median(calls) - expected, calls[len(calls) * 99 // 100] - expected, calls[0]
+
+    samples = measure.warm(rig, _delayed(origin, ms), [ENVOY, TOXIPROXY], once)
+    yield Figure("Median excess, ms", measure.each(samples, lambda s: s[0]), {ENVOY: 0.4}, style=".3f")
+    yield Figure("p99 excess, ms", measure.each(samples, lambda s: s[1]), style=".3f")
+    never_early = Bound(f"at least {ms}", lambda fastest: fastest >= ms)
+    fastest = measure.each(samples, lambda s: s[2])
+    yield Figure("Fastest call of all rounds, ms", fastest, bound=never_early, style=".3f", summary=min)
+
+
+def crowd(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """2,000 connections under a 100 ms delay for 10 s, connecting included. The ideal is 20,000 requests/s."""
+    connections, ms = 2000, 100
+
+    def once(proxy: Proxy) -> float:
+        work = load.wrk(rig, proxy.port, SMALL_REPLY, connections, 10)
+        return 100 * work.requests / work.seconds / (connections * 1000 / ms)
+
+    samples = measure.fresh(rig, _delayed(origin, ms), [ENVOY, TOXIPROXY], once)
+    yield Figure("Share of the ideal rate, %", samples, bound=Bound("at least 90", lambda share: share >= 90))
+
+
+def hung(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """15,000 hung HTTP/1.1 requests under a limit of 20,000 descriptors. Envoy holds them with a long delay."""
+    count = 15_000
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < DESCRIPTORS:
+        raise Failure(f"the hard limit on descriptors is below {DESCRIPTORS}")
+
+    def once(proxy: Proxy) -> tuple[float, int]:
+        if proxy.held():
+            raise Failure("requests are held before any was sent")
+        idle = proxy.process.resident_kib()
+        with load.connect(proxy.port, count) as connections:
+            for connection in connections:
+                connection.sendall(load.request(SMALL_REPLY))
+            proxy.process.wait_until(f"hold {count} requests", lambda: proxy.held() == count)
+            return (proxy.process.resident_kib() - idle) / count, proxy.process.threads()
+
+    samples = measure.fresh(rig, Setup(origin, rules=[{"hang": "request"}], peer_delay_ms=3_600_000), [ENVOY], once)
+    memory, threads = measure.each(samples, lambda s: s[0]), measure.each(samples, lambda s: s[1])
+    yield Figure("Resident KiB added per request", memory, bound=Bound("at most 16", lambda kib: kib <= 16))
+    yield Figure(
+        "Most threads in any round", threads, bound=Bound("fewer than 10", lambda n: n < 10), style=".0f", summary=max
+    )
+
+
+def h2(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """HTTP/2 without TLS, on 8 connections of 16 streams. tarpit has the rules of `http`."""
+    targets = {HAPROXY: 1.25, ENVOY: 0.5}
+    upstreams: dict[Protocol, str] = {"h2c": "HTTP/2", "http": "HTTP/1.1"}
+
+    def send(port: int, seconds: int) -> Work:
+        return load.h2load(rig, f"http://{HOST}:{port}{SMALL_REPLY}", ["-c8", "-m16"], "protocol: h2c", seconds)
+
+    for upstream, version in upstreams.items():
+        setup = Setup(origin, "h2c", upstream, rules=IDLE_RULES)
+        samples = measure.cpu(rig, setup, list(targets), send, _million_requests)
+        yield Figure(f"{version} origin: {CPU_PER_REQUEST}", samples, targets)
+
+
+def tls(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """The traffic and rules of `http`, with the proxy ending TLS 1.3: AES-128-GCM and one P-256 certificate."""
+    targets = {HAPROXY: 1.25, ENVOY: 0.5}
+    # h2load, because wrk cannot fix the cipher.
+    flags = ["--h1", "-c64", f"--tls13-ciphers={load.TLS_CIPHER}"]
+
+    def send(port: int, seconds: int) -> Work:
+        return load.h2load(rig, f"https://{HOST}:{port}{SMALL_REPLY}", flags, f"Cipher: {load.TLS_CIPHER}", seconds)
+
+    setup = Setup(origin, tls=servers.certificate(rig), rules=IDLE_RULES)
+    yield Figure(CPU_PER_REQUEST, measure.cpu(rig, setup, list(targets), send, _million_requests), targets)
+
+
+def throttle(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """The rate of throttled downloads, from the first body byte to the last, against the rate asked for."""
+    rates = {"1KiB/s": KIB, "64KiB/s": 64 * KIB, "4MiB/s": 4 * MIB, "100MiB/s": 100 * MIB}
+    within = Bound("within 2", lambda error: abs(error) <= 2)
+
+    def error(rate: int, count: int, proxy: Proxy) -> float:
+        size = rate * rig.seconds // count
+        measured = load.download_rate(proxy.port, origin.reply_of(size), count, timeout=rig.seconds * 5 + 30)
+        return 100 * (measured / rate - 1)
+
+    for how, count in {"alone": 1, "shared by 1,000": 1000}.items():
+        for text, rate in rates.items():
+            measure.progress(f"  {text} {how}")
+            setup = Setup(origin, rules=[{"throttle": {"rate": text, "shared": count > 1}}])
+            samples = measure.fresh(rig, setup, [], partial(error, rate, count))
+            yield Figure(f"{text} {how}: error, %", samples, bound=within, style="+.2f")
+
+
+def hung_h2(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """100,000 hung HTTP/2 streams on 100 connections, counted by `tarpit_in_flight`."""
+    count, connections = 100_000, 100
+
+    def once(proxy: Proxy) -> float:
+        flags = [f"-n{count}", f"-c{connections}", f"-m{count // connections}"]
+        with rig.spawn(["h2load", *flags, f"http://{HOST}:{proxy.port}{SMALL_REPLY}"], rig.load_core) as caller:
+            caller.wait_until(f"get {count} streams held", lambda: proxy.held() == count)
+            return proxy.process.resident_kib() / KIB
+
+    samples = measure.fresh(rig, Setup(origin, "h2c", "h2c", rules=[{"hang": "request"}]), [], once)
+    yield Figure("Resident MiB in all", samples, bound=Bound("under 500", lambda mib: mib < 500), style=",.0f")
+
+
+CASES: Mapping[str, Case] = {
+    case.__name__.replace("_", "-"): case for case in (http, tcp, bulk, delay, crowd, hung, h2, tls, throttle, hung_h2)
+}

@@ -1,0 +1,81 @@
+"""Takes the same measurement of several proxies, in interleaved rounds."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TypeVar
+
+from load import Work
+from rig import Failure, Rig, find
+from servers import OPTIONAL, TARPIT, Proxy, Setup, start_proxy
+
+T = TypeVar("T")
+
+WARM_UP_SECONDS = 1
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def warm(rig: Rig, setup: Setup, peers: Sequence[str], measure: Callable[[Proxy, int], T]) -> dict[str, list[T]]:
+    """Measures proxies that run through all rounds, after a warm-up. `measure` is told how many seconds to take."""
+    with ExitStack() as stack:
+        proxies = {name: stack.enter_context(start_proxy(rig, name, setup)) for name in _contenders(peers)}
+
+        def once(seconds: int, name: str) -> T:
+            return measure(proxies[name], seconds)
+
+        for name in proxies:
+            _step("warm-up", name, partial(once, WARM_UP_SECONDS))
+        return _interleave(rig, list(proxies), partial(once, rig.seconds))
+
+
+def fresh(rig: Rig, setup: Setup, peers: Sequence[str], measure: Callable[[Proxy], T]) -> dict[str, list[T]]:
+    """Measures a new process in each round, for figures that an earlier round would distort, such as memory."""
+
+    def once(name: str) -> T:
+        with start_proxy(rig, name, setup) as proxy:
+            return measure(proxy)
+
+    return _interleave(rig, _contenders(peers), once)
+
+
+def cpu(
+    rig: Rig, setup: Setup, peers: Sequence[str], send: Callable[[int, int], Work], units: Callable[[Work], float]
+) -> dict[str, list[float]]:
+    """The proxy's own CPU seconds for each unit of the work that `send(port, seconds)` gets done."""
+
+    def once(proxy: Proxy, seconds: int) -> float:
+        before = proxy.process.cpu_seconds()
+        work = send(proxy.port, seconds)
+        return (proxy.process.cpu_seconds() - before) / units(work)
+
+    return warm(rig, setup, peers, once)
+
+
+def each(samples: Mapping[str, Sequence[T]], value: Callable[[T], float]) -> dict[str, list[float]]:
+    return {name: [value(sample) for sample in rounds] for name, rounds in samples.items()}
+
+
+def _contenders(peers: Sequence[str]) -> list[str]:
+    return [TARPIT, *(peer for peer in peers if peer not in OPTIONAL or find(OPTIONAL[peer]))]
+
+
+def _interleave(rig: Rig, names: list[str], measure: Callable[[str], T]) -> dict[str, list[T]]:
+    samples: dict[str, list[T]] = {name: [] for name in names}
+    for number in range(rig.rounds):
+        # Rotated, so that no proxy always goes first.
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            samples[name].append(_step(f"round {number + 1} of {rig.rounds}", name, measure))
+    return samples
+
+
+def _step(stage: str, name: str, measure: Callable[[str], T]) -> T:
+    progress(f"  {stage}: {name}")
+    try:
+        return measure(name)
+    except (Failure, OSError) as error:
+        raise Failure(f"{name}, {stage}: {error}") from error
