@@ -11,6 +11,8 @@ mod proxy;
 
 mod config;
 
+mod guard;
+
 mod rule;
 
 mod fault;

@@ -2,10 +2,10 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::metrics::Level;
 use crate::units;
 
 const MAX_WORKERS: u64 = 1_000_000;
@@ -14,7 +14,7 @@ pub struct Pool {
     workers: Arc<Semaphore>,
     size: u64,
     queue: u64,
-    admitted: AtomicU64,
+    admitted: Level,
 }
 
 /// A place in the pool, at a worker or in the queue.
@@ -39,13 +39,24 @@ impl Pool {
 
     pub fn new(workers: u64, queue: u64) -> Arc<Pool> {
         let permits = Arc::new(Semaphore::new(workers.min(MAX_WORKERS) as usize));
-        Arc::new(Pool { workers: permits, size: workers, queue, admitted: AtomicU64::new(0) })
+        Arc::new(Pool { workers: permits, size: workers, queue, admitted: Level::default() })
     }
 
     /// `None` when every worker is busy and the queue is full.
     pub fn admit(self: &Arc<Self>) -> Option<Place> {
-        let with_room = |admitted| (admitted < self.size.saturating_add(self.queue)).then_some(admitted + 1);
-        self.admitted.fetch_update(Relaxed, Relaxed, with_room).ok().map(|_| Place(self.clone()))
+        self.admitted.raise_within(self.size.saturating_add(self.queue)).then(|| Place(self.clone()))
+    }
+
+    /// A place even in a full queue, for work that was admitted earlier and cannot be turned away now.
+    pub fn readmit(self: &Arc<Self>) -> Place {
+        self.admitted.raise();
+        Place(self.clone())
+    }
+
+    /// Busy workers and queue depth: now, and at their peak since the last call.
+    pub fn take_usage(&self) -> [(u64, u64); 2] {
+        <[u64; 2]>::from(self.admitted.take())
+            .map(|admitted| (admitted.min(self.size), admitted.saturating_sub(self.size)))
     }
 }
 
@@ -65,7 +76,7 @@ impl Place {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.0.admitted.fetch_sub(1, Relaxed);
+        self.0.admitted.lower();
     }
 }
 

@@ -38,6 +38,9 @@ pub struct Args {
     /// One of its rules, as a file would have it; may be repeated
     #[arg(long = "rule", value_name = "RULE", requires = "listen")]
     rules: Vec<String>,
+    /// One of its guards, outermost first; may be repeated
+    #[arg(long = "guard", value_name = "GUARD", requires = "listen")]
+    guards: Vec<String>,
     /// Exit with status 1 if a rule never fired
     #[arg(long)]
     require_fired: bool,
@@ -53,8 +56,12 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Exit {
     let _log = args.common.logging.start(LevelFilter::INFO);
-    let flags =
-        args.listen.zip(args.upstream).map(|(listen, upstream)| ProxyFlags { listen, upstream, rules: args.rules });
+    let flags = args.listen.zip(args.upstream).map(|(listen, upstream)| ProxyFlags {
+        listen,
+        upstream,
+        rules: args.rules,
+        guards: args.guards,
+    });
     let mut watcher = Watcher::new(Inputs { paths: args.paths, flags });
     let config = watcher.load()?;
     let (mut stops, hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
@@ -168,5 +175,9 @@ fn summarise(engine: &Engine, proxy: &Proxy, setup: &Setup) -> ProxySummary {
         matched: armed.matched().max(armed.switch.fired()),
         fired: armed.switch.fired(),
     });
-    ProxySummary { name: proxy.name.clone(), outcomes: engine.metrics.outcomes(&proxy.name), rules: rules.collect() }
+    ProxySummary {
+        name: proxy.name.clone(),
+        outcomes: engine.metrics.totals(&proxy.name).by_outcome,
+        rules: rules.collect(),
+    }
 }

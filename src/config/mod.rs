@@ -42,6 +42,7 @@ pub struct ProxyFlags {
     pub listen: String,
     pub upstream: String,
     pub rules: Vec<String>,
+    pub guards: Vec<String>,
 }
 
 impl Config {
@@ -92,11 +93,15 @@ impl Config {
 
 impl ProxyFlags {
     fn document(&self) -> Result<Node, Mistake> {
-        let rules: Result<_, _> = self.rules.iter().map(|rule| syntax::parse_inline("--rule", rule)).collect();
+        let list = |flag, texts: &[String]| {
+            let items: Result<_, _> = texts.iter().map(|text| syntax::parse_inline(flag, text)).collect();
+            items.map(|items| Node::list_of(flag, items))
+        };
         let proxy = [
             ("listen", Node::literal("--listen", &self.listen)),
             ("upstream", Node::literal("--upstream", &self.upstream)),
-            ("rules", Node::list_of("--rule", rules?)),
+            ("rules", list("--rule", &self.rules)?),
+            ("guards", list("--guard", &self.guards)?),
         ];
         let map = |key, value| Node::map_of("--listen", [(key, value)]);
         Ok(map("proxies", map("default", Node::map_of("--listen", proxy))))

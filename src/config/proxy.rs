@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use super::{Files, ListenerTls, UpstreamConfig};
 use crate::fault::{Protocol, Stage};
+use crate::guard::Guard;
 use crate::net;
 use crate::rule::{self, MatchContext, Matcher, Rule};
 use crate::syntax::{Mistake, Node};
@@ -11,7 +12,8 @@ use crate::syntax::{Mistake, Node};
 /// The `route` label of traffic that no route matches.
 pub const OTHER_ROUTE: &str = "other";
 const MAX_ROUTES: usize = 1_000;
-const KEYS: [&str; 8] = ["listen", "upstream", "routes", "rules", "host", "tls", "upstream_tls", "envoy_headers"];
+const KEYS: [&str; 9] =
+    ["listen", "upstream", "routes", "rules", "guards", "host", "tls", "upstream_tls", "envoy_headers"];
 
 pub struct ProxyConfig {
     pub name: String,
@@ -20,6 +22,7 @@ pub struct ProxyConfig {
     pub upstream: UpstreamConfig,
     pub routes: Vec<Route>,
     pub rules: Vec<Rule>,
+    pub guards: Vec<Guard>,
 }
 
 #[derive(Clone)]
@@ -45,9 +48,11 @@ impl ProxyConfig {
         let mut rules = Rule::read_all(fields.with("rules", Node::list)?.unwrap_or_default(), context)?;
         rules.extend(fields.with("envoy_headers", |node| rule::read_envoy_rules(node, context))?.unwrap_or_default());
 
+        let guards = Guard::read_all(fields.with("guards", Node::list)?.unwrap_or_default(), context)?;
+
         let known_as = [name.clone(), upstream.endpoint.host.clone(), listen.ip().to_string()];
         let tls = fields.with("tls", |node| ListenerTls::read(node, protocol, &known_as, files))?.flatten();
-        Ok(ProxyConfig { name, listen, tls, upstream, routes, rules })
+        Ok(ProxyConfig { name, listen, tls, upstream, routes, rules, guards })
     }
 }
 

@@ -28,7 +28,7 @@ impl ListenerTls {
         if !node.is_map() && !node.choice(&[("auto", true), ("off", false), ("false", false)])? {
             return Ok(None);
         }
-        let fields = node.fields_if_map(&["cert", "key", "sni", "auto", "client_ca", "alpn"])?;
+        let fields = node.fields_or_short("", &["cert", "key", "sni", "auto", "client_ca", "alpn"])?;
         let mut names: Vec<String> = ["localhost", "127.0.0.1", "::1"].map(String::from).into();
         let mut identities = Vec::new();
         if node.is_map() && fields.get("auto").is_none() {

@@ -82,6 +82,7 @@ pub struct Firing {
     pub order: usize,
     pub(super) rng: Xoshiro256PlusPlus,
     pub(super) ramp: Option<Ramp>,
+    pub(super) has_corrupted: bool,
     switch: Arc<Switch>,
     /// When the rule's time is up, which lifts it too.
     until: Option<Instant>,
@@ -115,6 +116,7 @@ impl Firing {
             switch,
             until,
             state: State::Drawn,
+            has_corrupted: false,
             awaited: None,
             alarm: Alarm::default(),
             lift: None,
@@ -159,15 +161,8 @@ impl Firing {
 
     /// Whether the wait for `deadline` has ended, by time or by lifting. If not, [`Firing::park`] will wake for it.
     pub(super) fn is_due(&mut self, deadline: Instant) -> bool {
-        let now = Instant::now();
-        if !self.is_over() && now < deadline {
-            self.awaited = Some(deadline);
-            return false;
-        }
-        if self.awaited.take().is_some() && self.alarm.cancel() {
-            self.switch.meter.timer_lateness.observe((now - deadline).as_secs_f64());
-        }
-        true
+        self.awaited = Some(deadline).filter(|deadline| !self.is_over() && Instant::now() < *deadline);
+        self.awaited.is_none()
     }
 
     /// Wakes the task at the awaited deadline, or when the rule is lifted.

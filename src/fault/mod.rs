@@ -26,7 +26,7 @@ pub use lane::{Hold, Lane, Pace};
 pub use outage::Outage;
 pub use point::{Offset, Point, Stage};
 pub use respond::Reply;
-pub use stream::{Blame, Body, Break, Ending, Item, Scope, Source};
+pub use stream::{Blame, Body, Break, Ending, Item, Layer, Scope, Source};
 
 use crate::pool::Pool;
 use crate::syntax::{Fields, Mistake, Node};
@@ -107,7 +107,7 @@ impl Fault {
 
 /// The keys of a fault, whose short form gives the key `main`.
 fn fields<'a>(node: &'a Node, main: &'a str, known: &[&[&str]]) -> Result<Fields<'a>, Mistake> {
-    if node.is_map() { node.fields(&known.concat()) } else { Ok(Fields::short(main, node)) }
+    node.fields_or_short(main, &known.concat())
 }
 
 fn refuse_on_tcp(fields: &Fields, keys: &[&str], protocol: Protocol) -> Result<(), Mistake> {

@@ -1,8 +1,10 @@
 //! What flows through a lane, and the ways in which it can be cut short.
 
+use std::cell::RefCell;
 use std::fmt;
+use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use h2::Reason;
@@ -12,7 +14,7 @@ use super::{Point, Protocol, Reply, Stage, refuse_on_tcp};
 use crate::net::End;
 use crate::syntax::{Fields, Mistake};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Item {
     /// Stands for an HTTP head, or for a new connection: what it stands for moves on when this has passed.
     Head,
@@ -25,6 +27,10 @@ pub enum Item {
 }
 
 impl Item {
+    pub fn size(&self) -> usize {
+        if let Item::Data(data) = self { data.len() } else { 0 }
+    }
+
     pub fn is_last(&self) -> bool {
         !matches!(self, Item::Head | Item::Data(_))
     }
@@ -61,6 +67,16 @@ impl Body {
         Body(Some(source))
     }
 
+    pub fn through(self, layer: impl Layer + 'static) -> Body {
+        Body::new(Layered { body: self, layer })
+    }
+
+    /// A small answer has arrived whole by now, and reading it keeps the upstream's connection usable.
+    pub fn discard_what_has_arrived(&mut self) {
+        let mut cx = Context::from_waker(Waker::noop());
+        while !self.is_end() && matches!(self.poll_item(&mut cx), Poll::Ready(Item::Data(_))) {}
+    }
+
     pub fn full(bytes: Bytes) -> Body {
         if bytes.is_empty() { Body::default() } else { Body::new(Some(bytes)) }
     }
@@ -81,6 +97,50 @@ impl Source for Body {
 
     fn poll_held(&mut self, cx: &mut Context<'_>) {
         self.0.iter_mut().for_each(|source| source.poll_held(cx));
+    }
+}
+
+/// Watches a body pass, and may cut it short. It holds nothing back.
+pub trait Layer {
+    fn poll_item(&mut self, cx: &mut Context<'_>, body: &mut Body) -> Poll<Item> {
+        body.poll_item(cx)
+    }
+}
+
+struct Layered<L> {
+    body: Body,
+    layer: L,
+}
+
+impl<L: Layer> Source for Layered<L> {
+    fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Item> {
+        self.layer.poll_item(cx, &mut self.body)
+    }
+
+    fn is_end(&self) -> bool {
+        self.body.is_end()
+    }
+
+    fn is_spent(&self) -> bool {
+        self.body.is_spent()
+    }
+
+    fn poll_held(&mut self, cx: &mut Context<'_>) {
+        self.body.poll_held(cx);
+    }
+}
+
+impl Source for Rc<RefCell<Body>> {
+    fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Item> {
+        self.borrow_mut().poll_item(cx)
+    }
+
+    fn is_end(&self) -> bool {
+        self.borrow().is_end()
+    }
+
+    fn is_spent(&self) -> bool {
+        self.borrow().is_spent()
     }
 }
 
@@ -115,6 +175,10 @@ pub struct Break {
 #[derive(Clone, Debug)]
 pub enum Blame {
     Rule(Arc<str>),
+    /// A timeout guard.
+    Timeout(Arc<str>),
+    /// Any other guard.
+    Guard(Arc<str>),
     /// With the cause, from a fixed set.
     Upstream(&'static str),
     Caller,
@@ -148,9 +212,9 @@ impl Ending {
         }
     }
 
-    /// How a connection that carries nothing else ends.
+    /// How a connection that carries nothing else ends. Where it is too late to respond, that is a reset.
     pub fn end(&self) -> End {
-        if matches!(self, Ending::Reset { .. }) { End::Reset } else { End::Fin }
+        if matches!(self, Ending::Close(_) | Ending::Garbage) { End::Fin } else { End::Reset }
     }
 }
 

@@ -26,6 +26,8 @@ pub struct Families {
     pub faults: IntCounterVec,
     pub faults_active: IntGaugeVec,
     pub rule_armed: IntGaugeVec,
+    pub guard_actions: IntCounterVec,
+    pub breaker_state: IntGaugeVec,
     pub connections: IntGaugeVec,
     pub bytes: IntCounterVec,
     pub errors: IntCounterVec,
@@ -47,7 +49,7 @@ impl Families {
         let oldest = Opts::new("oldest_in_flight_seconds", "Age of the longest-stuck exchange.");
         let blocked =
             Opts::new("blocked_seconds_total", "Time that callers have waited. Its rate is the number waiting.");
-        let lateness = buckets("timer_lateness_seconds", "How late injected waits ended.", LATENESS_BUCKETS);
+        let lateness = buckets("timer_lateness_seconds", "How late timers fired.", LATENESS_BUCKETS);
         let families = Families {
             requests: counter("requests_total", "Exchanges that have ended.", &["proxy", "route", "outcome", "code"])?,
             request_duration: histogram(
@@ -68,6 +70,16 @@ impl Families {
             faults: counter("faults_total", "Times that a rule's fault took effect.", rule)?,
             faults_active: gauge("faults_active", "Exchanges or connections that a rule is acting on now.", rule)?,
             rule_armed: gauge("rule_armed", "1 while a rule can fire.", rule)?,
+            guard_actions: counter(
+                "guard_actions_total",
+                "Times that a guard stepped in.",
+                &["proxy", "guard", "action"],
+            )?,
+            breaker_state: gauge(
+                "breaker_state",
+                "1 for the state that a breaker is in.",
+                &["proxy", "guard", "state"],
+            )?,
             connections: gauge("connections_open", "Open connections from callers.", &["proxy"])?,
             bytes: counter("bytes_total", "Bytes read from callers and written to them.", &["proxy", "direction"])?,
             errors: counter("connection_errors_total", "Failures that no rule asked for.", &["proxy", "cause"])?,
@@ -85,7 +97,7 @@ impl Families {
     }
 }
 
-fn add<C: Collector + Clone + 'static>(registry: &Registry, collector: Result<C>) -> Result<C> {
+pub fn add<C: Collector + Clone + 'static>(registry: &Registry, collector: Result<C>) -> Result<C> {
     let collector = collector?;
     registry.register(Box::new(collector.clone()))?;
     Ok(collector)

@@ -3,16 +3,20 @@
 //! Label values come from configuration or fixed sets, never from traffic, and handles are resolved when rules load.
 
 mod families;
+mod level;
 mod peak;
 mod record;
 mod route;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use families::Families;
+pub use level::Level;
 use parking_lot::Mutex;
+use prometheus::core::Collector;
 use prometheus::{Histogram, IntCounter, IntGauge, TextEncoder};
 pub use record::{Cause, Code, GRPC_STATUSES, Outcome, Record};
 pub use route::RouteMeter;
@@ -38,13 +42,38 @@ pub struct ProxyMeter {
     pub connections: IntGauge,
     pub request_bytes: IntCounter,
     pub response_bytes: IntCounter,
+    /// For experiments, like the next two: all routes together, with a peak that its reader resets.
+    pub in_flight: Level,
+    /// Calls that a timeout guard gave up on, although no hang was holding them.
+    pub timed_out_slow: AtomicU64,
+    /// Likewise, by their caller.
+    pub abandoned_slow: AtomicU64,
 }
 
 pub struct RuleMeter {
     pub fired: IntCounter,
     pub active: IntGauge,
     armed: IntGauge,
-    pub timer_lateness: Histogram,
+}
+
+pub struct GuardMeter {
+    actions: Vec<(&'static str, IntCounter)>,
+}
+
+/// What only the owner of the rules and guards knows, at the time of a scrape.
+#[derive(Default)]
+pub struct InForce<'a> {
+    pub armed: Vec<&'a RuleMeter>,
+    /// The proxy, guard and state, and whether the breaker is in it.
+    pub breakers: Vec<([&'a str; 3], bool)>,
+}
+
+/// A proxy's exchanges that have ended.
+#[derive(Default)]
+pub struct Totals {
+    pub by_outcome: BTreeMap<Outcome, u64>,
+    /// Forwarded with a status that is not an error.
+    pub good: u64,
 }
 
 impl Metrics {
@@ -56,6 +85,9 @@ impl Metrics {
         ProxyMeter {
             name: name.to_owned(),
             families: self.families.clone(),
+            in_flight: Level::default(),
+            timed_out_slow: AtomicU64::new(0),
+            abandoned_slow: AtomicU64::new(0),
             connections: self.families.connections.with_label_values(&[name]),
             request_bytes: self.families.bytes.with_label_values(&[name, "request"]),
             response_bytes: self.families.bytes.with_label_values(&[name, "response"]),
@@ -74,10 +106,23 @@ impl Metrics {
             fired: self.families.faults.with_label_values(&labels),
             active: self.families.faults_active.with_label_values(&labels),
             armed: self.families.rule_armed.with_label_values(&labels),
-            timer_lateness: self.families.timer_lateness.clone(),
         };
         let mut rules = self.rules.lock();
         rules.entry(labels.map(str::to_owned)).or_insert_with(|| (Arc::new(create()), Instant::now())).0.clone()
+    }
+
+    pub fn guard(&self, proxy: &str, guard: &str, actions: &[&'static str]) -> GuardMeter {
+        let counter = |action| self.families.guard_actions.with_label_values(&[proxy, guard, action]);
+        GuardMeter { actions: actions.iter().map(|&action| (action, counter(action))).collect() }
+    }
+
+    /// Adds a metric of a higher layer.
+    pub fn register<C: Collector + Clone + 'static>(&self, collector: prometheus::Result<C>) -> prometheus::Result<C> {
+        families::add(&self.families.registry, collector)
+    }
+
+    pub fn timer_lateness(&self) -> Histogram {
+        self.families.timer_lateness.clone()
     }
 
     pub fn count_reload(&self, succeeded: bool) {
@@ -89,22 +134,24 @@ impl Metrics {
         self.families.config.with_label_values(&[hash]).set(1);
     }
 
-    /// How many of a proxy's exchanges have ended in each way.
-    pub fn outcomes(&self, proxy: &str) -> BTreeMap<Outcome, u64> {
-        let mut totals = BTreeMap::new();
-        for (_, route) in self.routes.lock().iter().filter(|([name, _], _)| name == proxy) {
-            route.add_outcomes_to(&mut totals);
-        }
+    pub fn totals(&self, proxy: &str) -> Totals {
+        let (mut totals, routes) = (Totals::default(), self.routes.lock());
+        let own = routes.range([proxy.to_owned(), String::new()]..).take_while(|([name, _], _)| name == proxy);
+        own.for_each(|(_, route)| route.add_to(&mut totals));
         totals
     }
 
-    /// Everything, in Prometheus's text format. All rules but those in `armed` are reported as not armed.
-    pub fn scrape<'a>(&self, armed: impl IntoIterator<Item = &'a RuleMeter>) -> prometheus::Result<String> {
+    /// Everything, in Prometheus's text format.
+    pub fn scrape(&self, in_force: InForce) -> prometheus::Result<String> {
         // Held to the end, so that one scrape never sees another's half-done work.
         let routes = self.routes.lock();
         routes.values().for_each(|route| route.publish());
         self.rules.lock().values().for_each(|(rule, _)| rule.armed.set(0));
-        armed.into_iter().for_each(|rule| rule.armed.set(1));
+        in_force.armed.iter().for_each(|rule| rule.armed.set(1));
+        self.families.breaker_state.reset();
+        for (labels, is_in_state) in in_force.breakers {
+            self.families.breaker_state.with_label_values(&labels).set(is_in_state.into());
+        }
         self.families.buffered.set(buffer::used() as i64);
         self.forget_old_rules();
         TextEncoder::new().encode_to_string(&self.families.registry.gather())
@@ -127,6 +174,16 @@ impl Metrics {
     }
 }
 
+impl GuardMeter {
+    pub fn count(&self, action: &str) {
+        self.actions.iter().filter(|(name, _)| *name == action).for_each(|(_, counter)| counter.inc());
+    }
+
+    pub fn counts(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.actions.iter().map(|(action, counter)| (*action, counter.get()))
+    }
+}
+
 impl ProxyMeter {
     /// Counts a failure that no rule asked for.
     pub fn count_error(&self, cause: &'static str) {
@@ -141,7 +198,7 @@ mod tests {
     use super::*;
 
     fn sample(metrics: &Metrics, series: &str) -> Option<f64> {
-        let text = metrics.scrape([]).unwrap();
+        let text = metrics.scrape(InForce::default()).unwrap();
         text.lines().find_map(|line| line.strip_prefix(series)?.rsplit(' ').next()?.parse().ok())
     }
 

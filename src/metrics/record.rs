@@ -32,6 +32,7 @@ pub const GRPC_STATUSES: [&str; 17] = [
 pub enum Outcome {
     Forwarded,
     Injected,
+    Guarded,
     UpstreamError,
     Abandoned,
 }
@@ -53,10 +54,11 @@ pub enum Code {
 }
 
 impl Outcome {
-    pub const ALL: [Outcome; 4] = [Outcome::Forwarded, Outcome::Injected, Outcome::UpstreamError, Outcome::Abandoned];
+    pub const ALL: [Outcome; 5] =
+        [Outcome::Forwarded, Outcome::Injected, Outcome::Guarded, Outcome::UpstreamError, Outcome::Abandoned];
 
     pub fn label(self) -> &'static str {
-        ["forwarded", "injected", "upstream_error", "abandoned"][self as usize]
+        ["forwarded", "injected", "guarded", "upstream_error", "abandoned"][self as usize]
     }
 }
 
@@ -65,6 +67,13 @@ impl Cause {
 
     pub fn label(self) -> &'static str {
         ["injected", "queued", "upstream"][self as usize]
+    }
+}
+
+impl Code {
+    /// Whether a caller that got a whole answer with this status was served.
+    pub fn is_good(self) -> bool {
+        matches!(self, Code::None | Code::Http(..400) | Code::Grpc(0))
     }
 }
 

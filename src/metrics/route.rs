@@ -10,7 +10,7 @@ use slab::Slab;
 
 use super::families::Families;
 use super::peak::Peak;
-use super::{Cause, Code, Outcome};
+use super::{Cause, Code, Outcome, Totals};
 use crate::net::Instant;
 
 pub struct RouteMeter {
@@ -96,7 +96,7 @@ impl RouteMeter {
         counters.push((outcome, code, counter));
     }
 
-    pub(super) fn add_outcomes_to(&self, totals: &mut BTreeMap<Outcome, u64>) {
+    pub(super) fn add_to(&self, totals: &mut Totals) {
         // Shards share the counter of a series.
         let mut series = BTreeMap::new();
         for shard in &self.shards {
@@ -104,8 +104,9 @@ impl RouteMeter {
                 shard.lock().counters.iter().map(|(outcome, code, counter)| ((*outcome, *code), counter.get())),
             );
         }
-        for ((outcome, _), count) in series {
-            *totals.entry(outcome).or_default() += count;
+        for ((outcome, code), count) in series {
+            *totals.by_outcome.entry(outcome).or_default() += count;
+            totals.good += if outcome == Outcome::Forwarded && code.is_good() { count } else { 0 };
         }
     }
 

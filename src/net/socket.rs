@@ -49,6 +49,7 @@ struct Shared {
     peer_end: Cell<Option<End>>,
     /// Reading has reached the end; `peer_end` alone may be known earlier.
     exhausted: Cell<bool>,
+    abandoned: Cell<bool>,
     write_blocked: Cell<bool>,
     bytes_read: Cell<u64>,
     bytes_written: Cell<u64>,
@@ -71,6 +72,7 @@ impl Socket {
             hangup: RefCell::default(),
             peer_end: Cell::default(),
             exhausted: Cell::default(),
+            abandoned: Cell::default(),
             write_blocked: Cell::default(),
             bytes_read: Cell::default(),
             bytes_written: Cell::default(),
@@ -175,7 +177,7 @@ impl Socket {
             Box::pin(async move { tcp.hangup().await })
         });
         ready!(watch.as_mut().poll(cx));
-        let end = if self.0.tcp.raw().peer_addr().is_err() { End::Reset } else { End::Fin };
+        let end = self.0.tcp.raw().take_error().ok().flatten().map_or(End::Fin, |error| end_behind(&error));
         self.0.peer_end.set(Some(end));
         Poll::Ready(end)
     }
@@ -281,9 +283,7 @@ impl Socket {
     fn note_write<T>(&self, result: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
         self.0.write_blocked.set(result.is_pending());
         if let Poll::Ready(Err(error)) = &result {
-            // EPIPE means that the peer's FIN came first, and the reset only answered a later write.
-            let end = if error.kind() == io::ErrorKind::BrokenPipe { End::Fin } else { End::Reset };
-            self.0.peer_end.update(|known| known.or(Some(end)));
+            self.0.peer_end.update(|known| known.or(Some(end_behind(error))));
         }
         result
     }
@@ -300,6 +300,7 @@ impl Socket {
 
     /// Like [`Socket::finish`], for a peer that is owed no more bytes.
     pub fn abandon(&self, end: End) {
+        self.0.abandoned.set(true);
         match end {
             End::Reset => self.reset_on_drop(),
             End::Fin if self.0.tls.get().is_some() => drop(self.poll_shutdown(&mut Context::from_waker(Waker::noop()))),
@@ -310,7 +311,7 @@ impl Socket {
     /// Prepares the connection to end as told, without losing what was written. Dropping every clone completes it.
     pub async fn finish(&self, end: End) {
         match end {
-            _ if self.peer_end() == Some(End::Reset) => {}
+            _ if self.0.abandoned.get() || self.peer_end() == Some(End::Reset) => {}
             End::Reset => {
                 self.reset_on_drop();
                 let _ = poll_fn(|cx| self.poll_flush(cx)).await;
@@ -335,6 +336,11 @@ impl Socket {
         self.0.ahead.take();
         while tokio::time::timeout(LINGER, poll_fn(discard)).await == Ok(true) {}
     }
+}
+
+/// EPIPE means that the peer's FIN came first, and its reset only answered a later write.
+fn end_behind(error: &io::Error) -> End {
+    if error.kind() == io::ErrorKind::BrokenPipe { End::Fin } else { End::Reset }
 }
 
 impl AsyncRead for Socket {

@@ -6,6 +6,7 @@ use std::future::poll_fn;
 use std::io;
 use std::marker::PhantomData;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use super::{Instant, sys};
 
@@ -24,10 +25,10 @@ thread_local! {
     static DEADLINES: RefCell<Deadlines> = RefCell::default();
 }
 
-/// Serves this thread's alarms from now on.
-pub fn start() -> io::Result<()> {
+/// Serves this thread's alarms from now on, and tells `on_wake` how late each one rang.
+pub fn start(on_wake: impl Fn(Duration) + 'static) -> io::Result<()> {
     let mut clock = sys::Clock::new()?;
-    tokio::task::spawn_local(drive(move |cx, deadline| clock.poll_until(cx, deadline)));
+    tokio::task::spawn_local(drive(move |cx, deadline| clock.poll_until(cx, deadline), on_wake));
     Ok(())
 }
 
@@ -35,13 +36,16 @@ pub fn start() -> io::Result<()> {
 #[cfg(test)]
 pub fn start_pausable() {
     let mut clock = sys::plain::Clock::new().unwrap();
-    tokio::task::spawn_local(drive(move |cx, deadline| clock.poll_until(cx, deadline)));
+    tokio::task::spawn_local(drive(move |cx, deadline| clock.poll_until(cx, deadline), drop));
 }
 
-async fn drive(mut poll_until: impl FnMut(&mut Context<'_>, Instant) -> Poll<io::Result<()>>) {
+async fn drive(
+    mut poll_until: impl FnMut(&mut Context<'_>, Instant) -> Poll<io::Result<()>>,
+    on_wake: impl Fn(Duration),
+) {
     let error = poll_fn(|cx| {
         loop {
-            let Some(next) = DEADLINES.with_borrow_mut(|deadlines| deadlines.wake_due(cx.waker())) else {
+            let Some(next) = DEADLINES.with_borrow_mut(|deadlines| deadlines.wake_due(cx.waker(), &on_wake)) else {
                 return Poll::Pending;
             };
             if let Err(error) = ready!(poll_until(cx, next)) {
@@ -54,10 +58,11 @@ async fn drive(mut poll_until: impl FnMut(&mut Context<'_>, Instant) -> Poll<io:
 }
 
 impl Deadlines {
-    fn wake_due(&mut self, driver: &Waker) -> Option<Instant> {
+    fn wake_due(&mut self, driver: &Waker, on_wake: impl Fn(Duration)) -> Option<Instant> {
         self.driver.get_or_insert_with(|| driver.clone()).clone_from(driver);
         let now = Instant::now();
         while let Some(due) = self.waiting.first_entry().filter(|first| first.key().0 <= now) {
+            on_wake(now - due.key().0);
             due.remove().wake();
         }
         self.next_look = self.waiting.first_key_value().map(|((deadline, _), _)| *deadline);
@@ -73,6 +78,21 @@ impl Deadlines {
         }
         (deadline, self.issued)
     }
+}
+
+pub async fn sleep_until(deadline: Instant) {
+    let mut alarm = Alarm::default();
+    poll_fn(|cx| alarm.poll_until(cx, deadline)).await;
+}
+
+/// Runs `work` until `deadline`.
+pub async fn within<T>(deadline: Instant, work: impl Future<Output = T>) -> Option<T> {
+    let (mut work, mut alarm) = (std::pin::pin!(work), Alarm::default());
+    poll_fn(|cx| match work.as_mut().poll(cx) {
+        Poll::Pending => alarm.poll_until(cx, deadline).map(|()| None),
+        done => done.map(Some),
+    })
+    .await
 }
 
 /// A place among this thread's deadlines, given up on drop.
@@ -96,12 +116,20 @@ impl Alarm {
         });
     }
 
-    /// Returns whether the alarm had been set.
-    pub fn cancel(&mut self) -> bool {
-        let Some(key) = self.key.take() else { return false };
-        // While a thread ends, its deadlines may go before its tasks do.
-        let _ = DEADLINES.try_with(|deadlines| deadlines.borrow_mut().waiting.remove(&key));
-        true
+    pub fn poll_until(&mut self, cx: &Context<'_>, deadline: Instant) -> Poll<()> {
+        if Instant::now() < deadline {
+            self.set(cx, deadline);
+            return Poll::Pending;
+        }
+        self.cancel();
+        Poll::Ready(())
+    }
+
+    pub fn cancel(&mut self) {
+        if let Some(key) = self.key.take() {
+            // While a thread ends, its deadlines may go before its tasks do.
+            let _ = DEADLINES.try_with(|deadlines| deadlines.borrow_mut().waiting.remove(&key));
+        }
     }
 }
 
@@ -113,25 +141,16 @@ impl Drop for Alarm {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[tokio::test(flavor = "local")]
     async fn alarms_wake_their_task_and_leave_nothing_behind() {
-        start().unwrap();
+        start(drop).unwrap();
         let mut distant = Alarm::default();
         distant.set(&Context::from_waker(Waker::noop()), Instant::now() + Duration::from_secs(3_600));
         for micros in [3_000, 1, 700] {
-            let (deadline, mut alarm) = (Instant::now() + Duration::from_micros(micros), Alarm::default());
-            poll_fn(|cx| match alarm.cancel() {
-                true => Poll::Ready(()),
-                false => {
-                    alarm.set(cx, deadline);
-                    Poll::Pending
-                }
-            })
-            .await;
+            let deadline = Instant::now() + Duration::from_micros(micros);
+            sleep_until(deadline).await;
             assert!(Instant::now() >= deadline);
         }
         drop(distant);

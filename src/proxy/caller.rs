@@ -31,8 +31,8 @@ pub struct Caller {
     pub holds: Holds,
     /// How exchanges count that go down with the connection.
     pub fate: Cell<Outcome>,
-    /// Set if the caller was already waiting while held at `accept`. Its first exchange counts from then.
-    pub waiting_since: Cell<Option<Instant>>,
+    /// From when until when, if the caller had spoken by then. An exchange that was waiting counts from the start.
+    pub held_at_accept: Cell<Option<(Instant, Instant)>>,
     outage: Cell<Option<Outage>>,
     draining: Cell<bool>,
     waker: RefCell<Waker>,
@@ -70,7 +70,7 @@ impl Caller {
             exchanges: RefCell::new(Slab::with_capacity(1)),
             holds: Holds::default(),
             fate: Cell::new(Outcome::Abandoned),
-            waiting_since: Cell::default(),
+            held_at_accept: Cell::default(),
             outage: Cell::default(),
             draining: Cell::default(),
             waker: RefCell::new(Waker::noop().clone()),

@@ -90,7 +90,7 @@ async fn pass_accept(caller: &Rc<Caller>, mut lane: Lane) -> Result<(), End> {
     .await?;
     drop(holder);
     open.discard();
-    caller.waiting_since.set(caller.socket.has_unread().then_some(since));
+    caller.held_at_accept.set(caller.socket.has_unread().then(|| (since, Instant::now())));
     Ok(())
 }
 

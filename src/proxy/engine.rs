@@ -18,7 +18,8 @@ use super::worker::Workers;
 use super::{Proxy, Setup};
 use crate::config::{Config, ListenerTls, ProxyConfig};
 use crate::fault::{Outage, Step};
-use crate::metrics::Metrics;
+use crate::guard::Posted;
+use crate::metrics::{InForce, Metrics};
 use crate::net::tls::{self, Authority};
 use crate::net::{self, Instant, Port};
 use crate::rule::{Armed, RuleSet};
@@ -60,9 +61,10 @@ struct Running {
 
 impl Engine {
     pub async fn start(options: Options) -> Result<Engine, Box<dyn Error>> {
+        let metrics = Arc::new(Metrics::new(options.threads)?);
         Ok(Engine {
-            metrics: Arc::new(Metrics::new(options.threads)?),
-            workers: Arc::new(Workers::start("worker", options.threads).await?),
+            workers: Arc::new(Workers::start("worker", options.threads, &metrics).await?),
+            metrics,
             random_seed: rand::random::<u32>().into(),
             options,
             authority: OnceLock::new(),
@@ -81,10 +83,20 @@ impl Engine {
     }
 
     pub fn scrape(&self) -> prometheus::Result<String> {
-        let now = Instant::now();
-        let setups: Vec<_> = self.proxies().iter().map(|proxy| proxy.setup()).collect();
-        let open = setups.iter().flat_map(|setup| setup.rules.all()).filter(|armed| armed.is_open(now));
-        self.metrics.scrape(open.map(|armed| &*armed.switch.meter))
+        let (now, proxies, mut in_force) = (Instant::now(), self.proxies(), InForce::default());
+        let setups: Vec<_> = proxies.iter().map(|proxy| proxy.setup()).collect();
+        for (proxy, setup) in proxies.iter().zip(&setups) {
+            in_force
+                .armed
+                .extend(setup.rules.all().iter().filter(|armed| armed.is_open(now)).map(|armed| &*armed.switch.meter));
+            for posted in setup.guards.iter() {
+                let states = posted.breaker_states().into_iter().flatten();
+                in_force
+                    .breakers
+                    .extend(states.map(|(state, is_in)| ([&proxy.name, &*posted.guard.name, state], is_in)));
+            }
+        }
+        self.metrics.scrape(in_force)
     }
 
     /// Makes `config` the whole of what runs. What it leaves unchanged is not touched.
@@ -162,7 +174,13 @@ impl Engine {
             tracing::info!(proxy = name, "listening on {address}{over}, forwarding to {}", config.upstream);
         }
         let previous = before.as_ref().map_or(&[][..], |setup| setup.rules.all());
+        let old_guards = before.as_ref().map_or(&[][..], |setup| &setup.guards);
+        let guards = Posted::all(config.guards, old_guards, &name, &self.metrics);
+        for new in guards.iter().filter(|posted| !old_guards.iter().any(|old| Arc::ptr_eq(old, posted))) {
+            tracing::info!(proxy = name, guard = &*new.guard.name, "guarding: {}", new.guard);
+        }
         let setup = Setup {
+            guards,
             address,
             tls,
             upstream: same_upstream.cloned().unwrap_or_else(|| Upstream::new(config.upstream)),

@@ -4,17 +4,21 @@ use std::cell::{Cell, RefCell};
 use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
+use std::time::Duration;
 
 use http::request::Parts;
 
 use super::caller::Caller;
 use super::{Setup, worker};
-use crate::fault::{Blame, Firing, Hold, Lane, Scope, Step};
+use crate::fault::{Blame, Firing, Hold, Lane, Scope};
 use crate::metrics::{Cause, Code, Outcome, Record};
 use crate::net::Instant;
 use crate::rule::Traffic;
 
+/// An exchange that begins later than this after a hold at `accept` was not waiting behind it.
+const HANDSHAKE_TIME: Duration = Duration::from_millis(100);
 const GRPC_CANCELLED: Code = Code::Grpc(1);
 
 pub struct Exchange {
@@ -30,6 +34,8 @@ pub struct Exchange {
     holds: Holds,
     outcome: Cell<Option<Outcome>>,
     is_corrupted: Cell<bool>,
+    /// A fault has stopped this attempt, so that giving up on it loses nothing.
+    was_stopped: Cell<bool>,
     log: Option<Box<RefCell<LogLine>>>,
 }
 
@@ -49,9 +55,10 @@ impl Open {
     pub fn new(caller: &Rc<Caller>, setup: &Setup, traffic: &Traffic, now: Instant) -> Open {
         let (route, is_streaming) = setup.routes.choose(traffic);
         let mut record = Record::open(route.clone(), worker::index(), is_streaming, now);
-        if let Some(since) = caller.waiting_since.take() {
+        if let Some((since, _)) = caller.held_at_accept.take().filter(|(_, until)| now < *until + HANDSHAKE_TIME) {
             record.backdate(since);
         }
+        caller.proxy.meter.in_flight.raise();
         Open(Rc::new_cyclic(|weak| Exchange {
             slot: caller.exchanges.borrow_mut().insert(weak.clone()),
             caller: caller.clone(),
@@ -63,6 +70,7 @@ impl Open {
             holds: Holds::default(),
             outcome: Cell::default(),
             is_corrupted: Cell::default(),
+            was_stopped: Cell::default(),
             log: caller.proxy.logs_exchanges.then(|| Box::new(RefCell::new(LogLine::about(traffic.request)))),
         }))
     }
@@ -84,12 +92,16 @@ impl Deref for Open {
 impl Drop for Open {
     fn drop(&mut self) {
         self.caller.exchanges.borrow_mut().remove(self.slot);
+        self.caller.proxy.meter.in_flight.lower();
         self.lanes.take();
         let Some(record) = self.record.take() else { return };
         let outcome = match self.outcome.get().unwrap_or(self.caller.fate.get()) {
             Outcome::Forwarded if self.is_corrupted.get() => Outcome::Injected,
             outcome => outcome,
         };
+        if outcome == Outcome::Abandoned && !self.was_stopped.get() {
+            self.caller.proxy.meter.abandoned_slow.fetch_add(1, Relaxed);
+        }
         let code = if self.is_grpc && outcome == Outcome::Abandoned { GRPC_CANCELLED } else { self.code.get() };
         if let Some(line) = self.log.as_ref().map(|line| line.take()) {
             tracing::info!(
@@ -119,12 +131,26 @@ impl Exchange {
         look(self.record.borrow().as_ref().map_or("", Record::route))
     }
 
+    /// Forgets an earlier attempt's faults, and frees its worker.
+    pub fn begin_attempt(&self) {
+        self.lanes.take();
+        self.is_corrupted.set(false);
+        self.was_stopped.set(false);
+    }
+
+    pub fn note_timeout(&self) {
+        self.caller.proxy.meter.timed_out_slow.fetch_add((!self.was_stopped.get()).into(), Relaxed);
+    }
+
     pub fn reach_upstream(&self) {
         self.record.borrow_mut().iter_mut().for_each(Record::reach_upstream);
     }
 
+    pub fn note_corrupted(&self) {
+        self.is_corrupted.set(true);
+    }
+
     pub fn note_fired(&self, firing: &Firing) {
-        self.is_corrupted.update(|so_far| so_far || matches!(firing.fault.step, Step::Flip(_)));
         self.log.iter().for_each(|line| line.borrow_mut().rules.push(firing.name().clone()));
     }
 
@@ -147,6 +173,7 @@ impl Exchange {
 pub fn outcome_of(blame: &Blame) -> Outcome {
     match blame {
         Blame::Rule(_) => Outcome::Injected,
+        Blame::Timeout(_) | Blame::Guard(_) => Outcome::Guarded,
         Blame::Upstream(_) => Outcome::UpstreamError,
         Blame::Caller => Outcome::Abandoned,
     }
@@ -195,6 +222,7 @@ impl Holder {
             self.exchange.holds.change(before, hold);
             self.exchange.caller.holds.change(before, hold);
             self.exchange.note_cause();
+            self.exchange.was_stopped.update(|so_far| so_far || matches!(hold, Hold::Stopped(_)));
             // Its task must start to watch for the caller leaving, or end a silence.
             if before == Hold::Free || [before, hold].contains(&Hold::Stopped(Scope::Connection)) {
                 self.exchange.caller.wake(running);

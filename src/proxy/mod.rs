@@ -21,6 +21,7 @@ use arc_swap::ArcSwap;
 pub use engine::{Engine, Options};
 use parking_lot::Mutex;
 pub use setup::Setup;
+pub use worker::Workers;
 
 use crate::metrics::ProxyMeter;
 use crate::net::Instant;
@@ -30,7 +31,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Proxy {
     pub name: String,
-    meter: ProxyMeter,
+    pub meter: ProxyMeter,
     setup: ArcSwap<Setup>,
     logs_exchanges: bool,
     warned: Mutex<Vec<(&'static str, Instant)>>,

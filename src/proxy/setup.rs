@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::upstream::Upstream;
 use crate::config::{OTHER_ROUTE, Route, UpstreamConfig};
+use crate::guard::Posted;
 use crate::metrics::{Metrics, RouteMeter};
 use crate::rule::{RuleSet, Traffic};
 
@@ -13,6 +14,7 @@ pub struct Setup {
     /// As bound, so never port 0.
     pub address: SocketAddr,
     pub rules: Arc<RuleSet>,
+    pub guards: Arc<[Arc<Posted>]>,
     pub(super) tls: Option<Arc<rustls::ServerConfig>>,
     pub(super) upstream: Arc<Upstream>,
     pub(super) routes: Arc<Routes>,

@@ -5,8 +5,10 @@ use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::ThreadId;
 
+use prometheus::Histogram;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::metrics::Metrics;
 use crate::net::timer;
 
 /// Lanes nest one call for each fault that fires, up to the limit on rules. Untouched stack costs nothing.
@@ -34,13 +36,14 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub async fn start(name: &str, count: usize) -> io::Result<Workers> {
+    pub async fn start(name: &str, count: usize, metrics: &Metrics) -> io::Result<Workers> {
         let (mut inboxes, mut threads) = (Vec::new(), Vec::new());
         for index in 0..count {
             let (inbox, jobs) = mpsc::unbounded_channel();
             let (started, has_started) = oneshot::channel();
+            let lateness = metrics.timer_lateness();
             let thread = std::thread::Builder::new().name(format!("{name}-{index}")).stack_size(STACK_SIZE);
-            threads.push(thread.spawn(move || work(index, jobs, started))?.thread().id());
+            threads.push(thread.spawn(move || work(index, jobs, started, lateness))?.thread().id());
             has_started.await.map_err(io::Error::other)??;
             inboxes.push(inbox);
         }
@@ -72,7 +75,12 @@ impl Workers {
     }
 }
 
-fn work(index: usize, mut jobs: mpsc::UnboundedReceiver<Job>, started: oneshot::Sender<io::Result<()>>) {
+fn work(
+    index: usize,
+    mut jobs: mpsc::UnboundedReceiver<Job>,
+    started: oneshot::Sender<io::Result<()>>,
+    lateness: Histogram,
+) {
     INDEX.set(index);
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_all().max_blocking_threads(MAX_BLOCKING_THREADS).build_local(Default::default());
@@ -81,7 +89,7 @@ fn work(index: usize, mut jobs: mpsc::UnboundedReceiver<Job>, started: oneshot::
         Err(error) => return drop(started.send(Err(error))),
     };
     runtime.block_on(async {
-        let _ = started.send(timer::start());
+        let _ = started.send(timer::start(move |late| lateness.observe(late.as_secs_f64())));
         while let Some(job) = jobs.recv().await {
             job();
         }

@@ -28,7 +28,7 @@ pub fn read_envoy_rules(node: &Node, context: MatchContext) -> Result<Vec<Rule>,
     if context.protocol == Protocol::Tcp {
         return Err(node.mistake("`envoy_headers` needs an HTTP upstream, and this one is raw TCP"));
     }
-    let fields = node.fields_if_map(&["max_delay", "chance", "max_active", "match"])?;
+    let fields = node.fields_or_short("", &["max_delay", "chance", "max_active", "match"])?;
     let max = fields.read("max_delay", units::period)?.unwrap_or(DEFAULT_MAX_DELAY);
     let (chance, max_active) = (fields.read("chance", units::share)?, fields.read("max_active", units::count)?);
     let matcher = fields.with("match", |node| Matcher::read(node, context))?.unwrap_or_default();

@@ -68,7 +68,7 @@ impl Matcher {
         let patterns = |node: &Node, subject| node.one_or_more(|node| Pattern::read(node, subject));
         let mut conditions = Vec::new();
         conditions.extend(fields.with("path", |node| patterns(node, Subject::Path))?.map(Condition::Path));
-        conditions.extend(fields.with("method", |node| each(node, method))?.map(Condition::Method));
+        conditions.extend(fields.with("method", |node| each(node, read_method))?.map(Condition::Method));
         conditions.extend(fields.with("route", |node| each(node, |name| route(name, context)))?.map(Condition::Route));
         conditions.extend(fields.with("client", |node| each(node, network))?.map(Condition::Client));
         conditions.extend(fields.with("grpc", |node| each(node, grpc_method))?.map(Condition::Grpc));
@@ -157,8 +157,8 @@ fn each<T>(node: &Node, read: impl Fn(&str) -> Result<T, String>) -> Result<Vec<
     node.one_or_more(|node| node.read(|text| read(text.trim())))
 }
 
-fn method(text: &str) -> Result<Method, String> {
-    let method = text.to_ascii_uppercase().parse().ok().filter(|_| !text.contains(['|', '*']));
+pub fn read_method(text: &str) -> Result<Method, String> {
+    let method = text.trim().to_ascii_uppercase().parse().ok().filter(|_| !text.contains(['|', '*']));
     method.ok_or_else(|| format!("`{text}` is not a method: for several, write a list such as `[GET, HEAD]`"))
 }
 

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 pub use armed::{Armed, Drawn, Plan, RuleSet};
 pub use envoy::read_envoy_rules;
-pub use matcher::{MatchContext, Matcher};
+pub use matcher::{MatchContext, Matcher, read_method};
 use schedule::Schedule;
 use siphasher::sip::SipHasher13;
 pub use statuses::Statuses;

@@ -130,9 +130,9 @@ impl Node {
         Fields::new(self, known)
     }
 
-    /// Like [`Node::fields`], where a plain word such as `true` stands for all defaults.
-    pub fn fields_if_map(&self, known: &[&str]) -> Result<Fields<'_>, Mistake> {
-        if self.is_map() { self.fields(known) } else { Ok(Fields::short("", self)) }
+    /// Like [`Node::fields`], where a single value is short for `{ main: value }`.
+    pub fn fields_or_short<'a>(&'a self, main: &'a str, known: &[&str]) -> Result<Fields<'a>, Mistake> {
+        if self.is_map() { self.fields(known) } else { Ok(Fields::short(main, self)) }
     }
 
     fn expected(&self, what: &str) -> Mistake {

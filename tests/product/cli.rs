@@ -98,7 +98,7 @@ fn a_signal_reaches_the_command_and_the_summary_counts_its_traffic() {
     tarpit.signal(Signal::TERM);
     assert_eq!(tarpit.wait(), 0);
     let out = fs::read_to_string(tarpit.path("out")).unwrap().split_whitespace().collect::<Vec<_>>().join(" ");
-    assert!(out.contains("p 1 0 1 0 0") && out.contains("p r respond 503 at request 1 1"), "{out}");
+    assert!(out.contains("p 1 0 1 0 0 0") && out.contains("p r respond 503 at request 1 1"), "{out}");
 }
 
 #[test]

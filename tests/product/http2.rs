@@ -238,3 +238,18 @@ async fn a_drip_of_tiny_frames_into_a_held_stream_kills_nothing() {
     tarpit.set_rules(&[]);
     assert!(finish(response).await.body == pattern(20_000));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn uploads_that_an_http1_upstream_does_not_read_block_no_others() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::http(&origin, &["respond: { status: 200, bytes: 1MB }, match: { path: /last }"]);
+    let (client, mut stalled) = (Client::connect(tarpit.address()).await, Vec::new());
+    for _ in 0..40 {
+        stalled.push((client.start("/", "text/plain", &vec![0; 8_000_000]).await, origin.accept()));
+    }
+    eventually("more than the first window is parked", || tarpit.metric("buffered_bytes") > f64::from(4 << 20));
+    let last = client.start("/last", "text/plain", &pattern(2_000_000)).await;
+    let mut server = origin.accept();
+    server.take(1_000_000);
+    assert!(finish(last).await.headers.contains_key("x-tarpit-fault"));
+}

@@ -127,3 +127,17 @@ fn idle_clients_cannot_lock_out_the_admin_port() {
     idle.iter_mut().for_each(|client| _ = client.send("GET /met"));
     assert_eq!(tarpit.admin().get("/healthz").word(), "200");
 }
+
+#[test]
+fn a_caller_that_leaves_a_hung_upload_after_an_early_answer_is_noticed() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::http(&origin, &["hang: { bytes: 10 }"]);
+    let mut caller = tarpit.connect();
+    caller.post("/", &pattern(100_000));
+    let mut server = origin.accept();
+    server.head();
+    server.send("HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n");
+    assert_eq!(caller.message().word(), "401");
+    drop(caller);
+    tarpit.wait_until_empty();
+}

@@ -138,3 +138,58 @@ fn stream_faults_and_starve_work_on_tcp() {
     }
     assert_eq!(Tarpit::tcp(&origin, &["corrupt: body"]).connect().send([0]).take(1), [0xff]);
 }
+
+#[test]
+fn a_large_upload_to_a_slow_upstream_that_has_half_closed_arrives_whole() {
+    let (origin, sent) = (Origin::manual(), pattern(12_000_000));
+    let tarpit = Tarpit::tcp(&origin, &[]);
+    let (mut caller, mut server) = (tarpit.connect(), origin.accept());
+    server.half_close();
+    assert_eq!(caller.rest().1, Ended::Fin);
+    thread::scope(|scope| {
+        scope.spawn(|| _ = caller.send(&sent).half_close());
+        for piece in sent.chunks(100_000) {
+            thread::sleep(ms(2));
+            assert!(server.take(piece.len()) == piece);
+        }
+    });
+    assert_eq!(server.rest(), (Vec::new(), Ended::Fin));
+}
+
+#[test]
+fn writing_to_an_upstream_that_has_closed_fails() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::tcp(&origin, &[]);
+    let mut caller = tarpit.connect().stream();
+    drop(origin.accept());
+    eventually("a write fails", || std::io::Write::write(&mut caller, b"x").is_err());
+    tarpit.wait_until_empty();
+}
+
+#[test]
+fn a_delay_for_each_turn_is_never_early_when_turns_overlap() {
+    let tarpit = Tarpit::tcp(&Origin::echo(), &["delay: 100ms, per: turn"]);
+    let mut receiver = tarpit.connect();
+    let (mut sender, started) = (Peer::new(receiver.stream()), std::time::Instant::now());
+    thread::spawn(move || {
+        for _ in 0..20 {
+            sender.send(started.elapsed().as_micros().to_be_bytes());
+            thread::sleep(ms(35));
+        }
+    });
+    for _ in 0..20 {
+        let sent_at = u128::from_be_bytes(receiver.take(16).try_into().unwrap());
+        assert!(started.elapsed().as_micros() - sent_at >= 100_000);
+    }
+}
+
+#[test]
+fn every_corrupted_turn_counts_as_injected_and_held_bytes_as_buffered() {
+    let tarpit = Tarpit::tcp(&Origin::echo(), &["corrupt: { share: 100% }"]);
+    let mut caller = tarpit.connect();
+    (0..3).for_each(|_| assert_eq!(caller.send([0]).take(1), [0xff]));
+    assert_eq!(tarpit.metric("requests_total outcome=injected"), 3.0);
+    tarpit.set_rules(&["hang: response"]);
+    caller.send(pattern(1_000));
+    tarpit.wait_for("buffered_bytes", 1_000);
+}

@@ -27,7 +27,7 @@ impl Effect for Flip {
             other => return Poll::Ready(other),
         };
         while let Some(byte) = data.get_mut(self.spared) {
-            *byte = !*byte;
+            (*byte, firing.has_corrupted) = (!*byte, true);
             // The gaps between independent hits are geometric.
             let gap = (-firing.rng.random::<f64>()).ln_1p() / (-self.share).ln_1p();
             self.spared = (self.spared + 1).saturating_add(gap as usize);

@@ -43,6 +43,11 @@ trait Effect {
 
     /// A TCP turn begins.
     fn next_turn(&mut self) {}
+
+    /// What arrives from now on is not this fault's business. Returns whether it still wants to take it in.
+    fn retire(&mut self) -> bool {
+        false
+    }
 }
 
 #[derive(Default)]
@@ -79,6 +84,16 @@ impl Lane {
     /// Meaningful after a poll that returned `Pending`.
     pub fn hold(&self) -> Hold {
         self.stations.iter().map(Station::hold).max().unwrap_or_default()
+    }
+
+    /// The faults that are in effect.
+    pub fn acting(&self) -> impl Iterator<Item = &Firing> {
+        self.stations.iter().filter(|station| station.is_acting()).map(|station| &station.firing)
+    }
+
+    /// Whether a byte has been changed since the last call.
+    pub fn take_corrupted(&mut self) -> bool {
+        self.stations.iter_mut().fold(false, |any, station| any | std::mem::take(&mut station.firing.has_corrupted))
     }
 
     /// Faults drawn for a TCP turn let go of new bytes, and the others see a new turn.

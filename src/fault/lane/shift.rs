@@ -87,6 +87,12 @@ impl Effect for Shift {
     fn next_turn(&mut self) {
         self.delay = None;
     }
+
+    /// Later bytes only keep their place in line. Left unread, they would start their own delay late.
+    fn retire(&mut self) -> bool {
+        self.delay = Some(Duration::ZERO);
+        true
+    }
 }
 
 fn weight(item: &Item) -> usize {

@@ -10,15 +10,18 @@ use super::shift::Shift;
 use super::stop::Stop;
 use super::{Effect, Feed, Hold};
 use crate::fault::{Firing, Item, Source, Step};
+use crate::net::buffer::Charge;
 
 pub(super) struct Station {
     pub firing: Firing,
     phase: Phase,
     /// Taken from the input, and next in line.
     stash: Option<Item>,
+    charge: Charge,
     for_turn: bool,
-    /// The effect may finish what it holds, and gets nothing new.
+    /// The effect is to finish what it holds, and then step aside.
     retired: bool,
+    takes_input: bool,
 }
 
 enum Phase {
@@ -30,24 +33,30 @@ enum Phase {
 impl Station {
     pub fn new(firing: Firing, for_turn: bool) -> Station {
         let phase = Phase::Before(Lead::new(firing.fault.point.offset));
-        Station { firing, phase, stash: None, for_turn, retired: false }
+        Station { firing, phase, stash: None, charge: Charge::default(), for_turn, retired: false, takes_input: true }
     }
 
     pub fn poll(&mut self, cx: &mut Context<'_>, feed: &mut Feed<'_>) -> Poll<Item> {
         self.firing.notice_lift();
+        let polled = self.advance(cx, feed);
+        self.charge.set(self.stash.as_ref().map_or(0, Item::size));
+        polled
+    }
+
+    fn advance(&mut self, cx: &mut Context<'_>, feed: &mut Feed<'_>) -> Poll<Item> {
         loop {
             self.step_aside_if_finished();
-            let closed = self.retired || self.firing.is_over();
+            let is_leaving = self.retired || self.firing.is_over();
             let mut input = Input { stash: &mut self.stash, feed, closed: false };
             match &mut self.phase {
                 Phase::After => return input.poll_item(cx),
                 Phase::Acting(effect) => {
-                    input.closed = closed;
+                    input.closed = !self.takes_input || self.firing.is_over();
                     let polled = effect.poll(cx, &mut self.firing, &mut input);
                     if polled.is_ready() {
                         return polled;
                     }
-                    if !closed || effect.is_busy(&self.firing) {
+                    if !is_leaving || effect.is_busy(&self.firing) {
                         self.firing.park(cx);
                         return Poll::Pending;
                     }
@@ -86,6 +95,10 @@ impl Station {
         self.stash.is_none() && !self.is_busy()
     }
 
+    pub fn is_acting(&self) -> bool {
+        matches!(self.phase, Phase::Acting(_)) && !self.retired
+    }
+
     pub fn is_done(&self) -> bool {
         self.stash.is_none() && matches!(self.phase, Phase::After)
     }
@@ -96,6 +109,7 @@ impl Station {
 
     pub fn retire(&mut self) {
         self.retired = true;
+        self.takes_input = if let Phase::Acting(effect) = &mut self.phase { effect.retire() } else { false };
         self.step_aside_if_finished();
     }
 

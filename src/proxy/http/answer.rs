@@ -37,7 +37,7 @@ pub async fn answer(
     let open =
         Open::new(caller, &caller.proxy.setup.load(), &Traffic::request(caller.peer.ip(), &head), Instant::now());
     let is_head = head.method == Method::HEAD;
-    let result = Attempts { upstreams, exchange: &open, interim }.make(head, body).await;
+    let result = Attempts { upstreams, exchange: &open, interim }.guarded(head, body).await;
     let (mut response, outcome) = match result {
         Ok(response) => (response, Outcome::Forwarded),
         Err(Break { ending: Ending::Respond(reply), blame }) => {
@@ -146,6 +146,7 @@ fn own_headers(reply: &Reply, blame: &Blame, is_grpc: bool) -> HeaderMap {
     let mut headers = reply.headers.clone();
     let (name, author) = match blame {
         Blame::Rule(rule) => ("x-tarpit-fault", &**rule),
+        Blame::Timeout(guard) | Blame::Guard(guard) => ("x-tarpit-guard", &**guard),
         Blame::Upstream(cause) => ("x-tarpit-error", *cause),
         Blame::Caller => ("x-tarpit-error", "malformed_request"),
     };

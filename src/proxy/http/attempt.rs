@@ -1,6 +1,7 @@
 //! One try at a request: the draw, the request's faults, the upstream, and the response's faults.
 
 use std::rc::Rc;
+use std::task::Waker;
 
 use http::header::{EXPECT, UPGRADE};
 use http::request::Parts;
@@ -9,9 +10,10 @@ use http::{Method, Response};
 use super::Interim;
 use super::faulted::Faulted;
 use super::upstreams::Upstreams;
-use crate::fault::{Body, Break};
+use crate::fault::{Body, Hold};
+use crate::guard::{Chain, Next, Outcome};
 use crate::net::Instant;
-use crate::proxy::exchange::Exchange;
+use crate::proxy::exchange::{Exchange, Holder};
 use crate::proxy::tcp::Side;
 use crate::rule::{Plan, Traffic};
 
@@ -21,8 +23,36 @@ pub struct Attempts<'a> {
     pub interim: Interim<'a>,
 }
 
+impl Next for Attempts<'_> {
+    fn call(&self, head: Box<Parts>, body: Body) -> impl Future<Output = Outcome> {
+        self.exchange.begin_attempt();
+        self.make(head, body)
+    }
+
+    fn queued(&self) -> impl Sized {
+        let mut holder = Holder::new(self.exchange);
+        holder.set(Hold::Queued, Waker::noop());
+        holder
+    }
+
+    fn note_timeout(&self) {
+        self.exchange.note_timeout();
+    }
+}
+
 impl Attempts<'_> {
-    pub async fn make(&self, head: Box<Parts>, mut body: Body) -> Result<Response<Body>, Break> {
+    /// One attempt, or as many as the guards make.
+    pub async fn guarded(&self, head: Box<Parts>, body: Body) -> Outcome {
+        let caller = &self.exchange.caller;
+        let guards = Some(&caller.proxy.setup.load().guards).filter(|guards| !guards.is_empty()).cloned();
+        let Some(guards) = guards else {
+            return self.make(head, body).await;
+        };
+        let chain = self.with_traffic(&head, |traffic| Chain::new(&guards, traffic, self));
+        chain.call(head, body).await
+    }
+
+    async fn make(&self, head: Box<Parts>, mut body: Body) -> Outcome {
         let mut plan = self.draw(&head);
         let lane = std::mem::take(&mut plan.request);
         let may_upgrade = head.method == Method::CONNECT || head.headers.contains_key(UPGRADE);
@@ -51,12 +81,14 @@ impl Attempts<'_> {
     }
 
     fn draw(&self, head: &Parts) -> Plan {
-        let caller = &self.exchange.caller;
-        let rules = &caller.proxy.setup.load().rules;
-        if rules.all().is_empty() {
-            return Plan::default();
+        match &self.exchange.caller.proxy.setup.load().rules {
+            rules if rules.all().is_empty() => Plan::default(),
+            rules => self.with_traffic(head, |traffic| rules.for_request(traffic, Instant::now())),
         }
-        let traffic = Traffic::request(caller.peer.ip(), head);
-        self.exchange.with_route(|route| rules.for_request(&traffic.on_route(route), Instant::now()))
+    }
+
+    fn with_traffic<T>(&self, head: &Parts, look: impl FnOnce(&Traffic) -> T) -> T {
+        let traffic = Traffic::request(self.exchange.caller.peer.ip(), head);
+        self.exchange.with_route(|route| look(&traffic.on_route(route)))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use crate::fault::{Body, Break, Hold, Item, Lane, Source};
 use crate::proxy::exchange::{Exchange, Holder};
@@ -56,10 +56,8 @@ impl Faulted {
         }
     }
 
-    /// A small answer has arrived whole by now, and reading it keeps the upstream's connection usable.
     pub fn discard_what_has_arrived(&mut self) {
-        let (body, mut cx) = (&mut self.message.body, Context::from_waker(Waker::noop()));
-        while !body.is_end() && matches!(body.poll_item(&mut cx), Poll::Ready(Item::Data(_))) {}
+        self.message.body.discard_what_has_arrived();
     }
 }
 
@@ -70,6 +68,9 @@ impl Source for Faulted {
             Poll::Pending if self.is_end() => Poll::Ready(Item::End),
             polled => polled,
         };
+        if self.lane.take_corrupted() {
+            exchange.note_corrupted();
+        }
         let hold = if polled.is_pending() { self.lane.hold() } else { Hold::Free };
         self.holder.set(hold, cx.waker());
         if hold != Hold::Free {

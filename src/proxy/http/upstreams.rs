@@ -30,7 +30,7 @@ type LastFailure = Option<(Instant, Break)>;
 pub struct Upstreams {
     pub caller: Rc<Caller>,
     /// The caller speaks HTTP/2.
-    multiplexed: bool,
+    pub multiplexed: bool,
     links: RefCell<Links>,
     /// Streams share the dial for an HTTP/2 connection, and its failure.
     dialling: Option<Box<Mutex<LastFailure>>>,

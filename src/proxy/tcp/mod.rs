@@ -16,10 +16,13 @@ use turns::Turns;
 use super::caller::Caller;
 use super::upstream;
 use crate::fault::{Blame, Break, Ending, Hold, Lane, Scope};
-use crate::net::{End, Socket};
+use crate::net::timer::Alarm;
+use crate::net::{End, Instant, Socket};
 
 /// While draining, a connection that has been quiet for this long is closed.
 const QUIET: Duration = Duration::from_millis(500);
+/// A caller who closes during a dial has probably left, but may have half-closed, so the dial gets this much longer.
+const HALF_CLOSED_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A direction, and the index of its lane.
 #[derive(Clone, Copy, PartialEq)]
@@ -49,6 +52,7 @@ async fn dial(caller: &Caller, turns: &mut Turns) -> Result<Socket, Break> {
     let offer: Vec<&[u8]> = agreed.iter().map(Vec::as_slice).collect();
     let offers = [&offer[..]];
     let mut connect = std::pin::pin!(upstream.connect(&caller.proxy, &offers));
+    let (mut patience_ends, mut alarm) = (None, Alarm::default());
     poll_fn(|cx| {
         let connected = connect.as_mut().poll(cx);
         if connected.is_pending() {
@@ -57,9 +61,14 @@ async fn dial(caller: &Caller, turns: &mut Turns) -> Result<Socket, Break> {
             if !had_spoken && caller.socket.has_unread() {
                 turns.note_read(Side::Request);
             }
-            if gone == Poll::Ready(End::Reset) || (gone.is_ready() && turns.note_caller_fin()) {
+            if gone == Poll::Ready(End::Fin) && turns.note_caller_fin() {
+                patience_ends = Some(Instant::now() + HALF_CLOSED_PATIENCE);
+            }
+            if gone == Poll::Ready(End::Reset) || patience_ends.is_some_and(|end| alarm.poll_until(cx, end).is_ready())
+            {
                 return Poll::Ready(Err(left(End::Reset)));
             }
+            return turns.poll_timeout(cx).map(Err);
         }
         connected
     })
@@ -72,10 +81,7 @@ async fn relay(caller: &Caller, upstream: Socket, turns: Turns) -> End {
     let Relay { upstream, mut turns, .. } = relay;
     let Err(broken) = result else { return End::Fin };
     turns.note_broken(&broken);
-    let end = match broken.ending {
-        Ending::Close(_) => End::Fin,
-        _ => End::Reset,
-    };
+    let end = broken.ending.end();
     match broken.blame {
         Blame::Upstream(_) => {}
         Blame::Caller if end == End::Fin => upstream.abandon(end),
@@ -106,11 +112,22 @@ impl Relay<'_> {
             &Ends { side: Side::Response, from: &self.upstream, to: caller, on_reset: &lost },
             &mut self.turns,
         )?;
+        // A peer that is gone gets its last words through if it can, and then the other must learn that it is writing to nobody.
+        if request.has_failed() && (received.is_ready() || response.is_blocked()) {
+            caller.abandon(End::Reset);
+            return Poll::Ready(Err(lost()));
+        }
+        if response.has_failed() && (sent.is_ready() || request.is_blocked()) {
+            return Poll::Ready(Err(left(End::Reset)));
+        }
         if sent.is_ready() && received.is_ready() {
             return Poll::Ready(Ok(()));
         }
 
         let hold = self.turns.note_hold(cx.waker());
+        if let Poll::Ready(timed_out) = self.turns.poll_timeout(cx) {
+            return Poll::Ready(Err(timed_out));
+        }
         let gone = match hold {
             Hold::Free if !request.is_blocked() => {
                 caller.peer_end().filter(|end| *end == End::Fin).map_or(Poll::Pending, Poll::Ready)
@@ -119,6 +136,9 @@ impl Relay<'_> {
             _ => caller.poll_gone(cx),
         };
         match gone {
+            // Behind bytes that are still on their way, it says nothing about how long the caller would wait.
+            Poll::Ready(End::Fin)
+                if !matches!(hold, Hold::Stopped(_)) && (request.is_blocked() || caller.has_unread()) => {}
             Poll::Ready(End::Fin) if !matches!(hold, Hold::Stopped(_)) => drop(self.turns.note_caller_fin()),
             Poll::Ready(end) => return Poll::Ready(Err(left(end))),
             Poll::Pending => {}

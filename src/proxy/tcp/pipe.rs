@@ -51,15 +51,20 @@ enum Phase {
     Emptying,
     Closing,
     Done,
+    /// The receiver is gone.
+    Failed,
 }
 
 impl Pipe {
     /// Resolves when this direction is over.
     pub fn poll(&mut self, cx: &mut Context<'_>, ends: &Ends, turns: &mut Turns) -> Poll<Result<(), Break>> {
         let polled = self.pump(cx, ends, turns);
-        let waiting = if let Some(Item::Data(data)) = &self.inbox { data.len() } else { 0 };
-        self.charge.set(waiting + self.outbox.len());
+        self.charge.set(self.inbox.as_ref().map_or(0, Item::size) + self.outbox.len());
         polled
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.phase == Phase::Failed
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -72,7 +77,7 @@ impl Pipe {
     }
 
     fn pump(&mut self, cx: &mut Context<'_>, ends: &Ends, turns: &mut Turns) -> Poll<Result<(), Break>> {
-        while self.phase != Phase::Done {
+        while !matches!(self.phase, Phase::Done | Phase::Failed) {
             if !self.outbox.is_empty() {
                 let mut outbox = std::mem::take(&mut self.outbox);
                 outbox.advance(self.send(cx, ends, turns, &outbox));
@@ -90,6 +95,9 @@ impl Pipe {
             let can_read = self.phase == Phase::Reading && self.inbox.is_none();
             let would_block =
                 can_read && SHARED.with_borrow_mut(|shared| self.read(cx, ends, turns, shared)).is_pending();
+            if self.phase == Phase::Failed {
+                break;
+            }
             if self.is_blocked() {
                 return Poll::Pending;
             }
@@ -138,7 +146,7 @@ impl Pipe {
             match ends.to.poll_write(cx, &[IoSlice::new(&data[sent..])]) {
                 Poll::Ready(Ok(written)) => sent += written,
                 // What the receiver sent before it failed is still to be read, so the other direction reports it.
-                Poll::Ready(Err(_)) => (self.phase, sent) = (Phase::Done, data.len()),
+                Poll::Ready(Err(_)) => (self.phase, sent) = (Phase::Failed, data.len()),
                 Poll::Pending => break,
             }
         }

@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use super::Side;
 use crate::fault::{Break, Firing, Hold, Item, Lane, Stage};
+use crate::guard::Posted;
 use crate::metrics::Outcome;
 use crate::net::Instant;
+use crate::net::timer::Alarm;
 use crate::proxy::Setup;
 use crate::proxy::caller::Caller;
 use crate::proxy::exchange::{Holder, Open, outcome_of};
@@ -25,6 +27,9 @@ pub struct Turns {
     turn: Option<Wait>,
     /// Shows a caller who is stuck outside any turn: halfway through a reply, or before a greeting.
     stuck: Option<Wait>,
+    /// When the turn times out, and by which guard.
+    deadline: Option<(Instant, Arc<Posted>)>,
+    alarm: Alarm,
     last_request: Instant,
     caller_has_closed: bool,
 }
@@ -57,6 +62,8 @@ impl Turns {
             rules: None,
             turn: None,
             stuck: None,
+            deadline: None,
+            alarm: Alarm::default(),
             last_request,
             caller_has_closed: false,
         }
@@ -79,13 +86,20 @@ impl Turns {
 
     pub fn poll_lane(&mut self, cx: &mut Context<'_>, side: Side, inbox: &mut Option<Item>) -> Poll<Item> {
         let on_fired = |firing: &Firing| self.turn.iter().for_each(|turn| turn.open.note_fired(firing));
-        self.lanes[side as usize].poll(cx, inbox, &on_fired)
+        let polled = self.lanes[side as usize].poll(cx, inbox, &on_fired);
+        if self.lanes[side as usize].take_corrupted() {
+            self.turn.iter().for_each(|turn| turn.open.note_corrupted());
+        }
+        polled
     }
 
     pub fn note_sending(&mut self, side: Side) {
         match side {
             Side::Request => self.turn.iter().for_each(|turn| turn.open.reach_upstream()),
-            Side::Response => self.end_turn(Outcome::Forwarded),
+            Side::Response => {
+                self.lanes[Side::Request as usize].free_workers();
+                self.end_turn(Outcome::Forwarded);
+            }
         }
     }
 
@@ -106,6 +120,17 @@ impl Turns {
             self.end_turn(Outcome::Abandoned);
         }
         gave_up
+    }
+
+    /// Resolves if a guard gives up on the turn.
+    pub fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Break> {
+        let (Some(turn), Some((deadline, guard))) = (&self.turn, &self.deadline) else {
+            self.alarm.cancel();
+            return Poll::Pending;
+        };
+        std::task::ready!(self.alarm.poll_until(cx, *deadline));
+        turn.open.note_timeout();
+        Poll::Ready(guard.time_out())
     }
 
     pub fn note_broken(&mut self, broken: &Break) {
@@ -146,18 +171,21 @@ impl Turns {
 
     fn begin_turn(&mut self, now: Instant) {
         self.lanes.iter_mut().for_each(Lane::end_turn);
-        self.turn = Some(self.wait(now));
-        let traffic = Traffic::connection(self.caller.peer.ip());
-        self.add(self.rules.as_ref().map(|rules| rules.setup.rules.for_turn(&traffic, now)).unwrap_or_default(), true);
+        let turn = self.wait(now);
+        self.lanes.iter().flat_map(Lane::acting).for_each(|firing| turn.open.note_fired(firing));
+        self.turn = Some(turn);
+        let (Some(Rules { setup, .. }), traffic) = (&self.rules, Traffic::connection(self.caller.peer.ip())) else {
+            return;
+        };
+        let covering = setup.guards.iter().filter(|guard| guard.covers(&traffic));
+        self.deadline =
+            covering.filter_map(|guard| Some((now + guard.turn_limit()?, guard.clone()))).min_by_key(|(at, _)| *at);
+        self.add(setup.rules.for_turn(&traffic, now), true);
     }
 
     fn end_turn(&mut self, outcome: Outcome) {
         if let Some(turn) = self.turn.take() {
             turn.open.settle(outcome);
-            // Frees the worker that `starve` gave to this turn. If the caller gave up, the upstream is still at work.
-            if outcome != Outcome::Abandoned {
-                self.lanes[Side::Request as usize].end_turn();
-            }
         }
     }
 

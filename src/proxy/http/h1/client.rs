@@ -69,7 +69,7 @@ impl Link {
             .handshake(Io(wire.clone()));
         let (sender, connection) = handshake.await.map_err(|error| explain(&error, &wire, &owner.caller.proxy))?;
         let ((keeps_driver, is_dropped), has_ended) = (oneshot::channel(), Rc::<Cell<bool>>::default());
-        tokio::task::spawn_local(drive(connection, is_dropped, has_ended.clone(), Rc::downgrade(owner)));
+        tokio::task::spawn_local(drive(connection, wire.clone(), is_dropped, has_ended.clone(), Rc::downgrade(owner)));
         Ok(Link(Box::new(State {
             sender,
             wire,
@@ -113,6 +113,7 @@ impl Link {
             }
         }
         let mut reply = pin!({
+            let body = if owner.multiplexed && !body.is_end() { link.wire.watch_upload(body) } else { body };
             let body = Outgoing::new(body, &link.wire, &head.headers, is_chunked);
             let (mut request, interims) = (Request::from_parts(*head, body), link.interim.clone());
             hyper::ext::on_informational(&mut request, move |response| {
@@ -170,17 +171,21 @@ impl Interims {
 
 async fn drive(
     mut connection: Connection<Io, Outgoing<Body>>,
+    wire: Rc<Wire>,
     mut is_dropped: oneshot::Receiver<()>,
     has_ended: Rc<Cell<bool>>,
     owner: Weak<Upstreams>,
 ) {
     let was_dropped = poll_fn(|cx| match Pin::new(&mut is_dropped).poll(cx) {
         Poll::Ready(_) => Poll::Ready(true),
-        Poll::Pending => Pin::new(&mut connection).poll(cx).map(|_| false),
+        Poll::Pending => {
+            let polled = Pin::new(&mut connection).poll(cx).map(|_| false);
+            wire.hold_upload_if_blocked(cx);
+            polled
+        }
     })
     .await;
     let parts = connection.into_parts();
-    let wire = parts.io.0;
     has_ended.set(true);
     let broken = wire.broken.take();
     match &broken {

@@ -54,7 +54,8 @@ pub async fn serve(caller: &Rc<Caller>) -> End {
             if let Poll::Ready(result) = Pin::new(&mut connection).poll(cx) {
                 return Poll::Ready(result);
             }
-            if !caller.is_idle() {
+            // An upload can outlast an early answer.
+            if !caller.is_idle() || session.upload.is_under_way.get() {
                 return session.poll_caller_left(cx).map(Ok);
             }
             // The caller shares the fate of its upstream connection.

@@ -4,12 +4,12 @@
 use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::task::{Context, Poll, ready};
 
 use hyper::rt::{Read, ReadBufCursor, Write};
 
-use crate::fault::Break;
+use crate::fault::{Body, Break, Source};
 use crate::net::Socket;
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
@@ -30,6 +30,7 @@ pub struct Wire {
     unflushed: Cell<bool>,
     flush_is_awaited: Cell<bool>,
     takes_everything: Cell<bool>,
+    upload: RefCell<Weak<RefCell<Body>>>,
 }
 
 impl Wire {
@@ -45,7 +46,21 @@ impl Wire {
             unflushed: Cell::default(),
             flush_is_awaited: Cell::default(),
             takes_everything: Cell::default(),
+            upload: RefCell::default(),
         })
+    }
+
+    /// hyper leaves a body alone while it cannot write, and an HTTP/2 stream has to be told that it is held up.
+    pub fn watch_upload(&self, body: Body) -> Body {
+        let shared = Rc::new(RefCell::new(body));
+        self.upload.replace(Rc::downgrade(&shared));
+        Body::new(shared)
+    }
+
+    pub fn hold_upload_if_blocked(&self, cx: &mut Context<'_>) {
+        if self.socket.is_write_blocked() {
+            self.upload.borrow().upgrade().inspect(|body| body.borrow_mut().poll_held(cx));
+        }
     }
 
     pub fn insert(&self, bytes: &[u8]) {

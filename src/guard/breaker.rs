@@ -1,0 +1,170 @@
+//! `breaker`: stops calling a dependency that keeps failing, and probes it now and then.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::time::Duration;
+
+use http::request::Parts;
+use parking_lot::Mutex;
+
+use super::{Next, Outcome, Posted, grpc_status_of, status_of};
+use crate::fault::{Blame, Body, Break};
+use crate::net::Instant;
+use crate::net::timer::Alarm;
+use crate::syntax::{Mistake, Node};
+use crate::units::{self, Percent, Time};
+
+pub const ACTIONS: &[&str] = &["opened", "rejected"];
+const UNAVAILABLE: u8 = 14;
+/// The gRPC statuses that blame the server: UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE and DATA_LOSS.
+const SERVER_FAULTS: [u8; 5] = [2, 4, 13, UNAVAILABLE, 15];
+/// The window moves on in this many steps.
+const SLICES: u32 = 20;
+
+pub struct Breaker {
+    failure_rate: f64,
+    slower_than: Option<Duration>,
+    window: Duration,
+    min_calls: u64,
+    open_for: Duration,
+    circuit: Mutex<Circuit>,
+}
+
+#[derive(Default)]
+struct Circuit {
+    /// While open: when a probe may next go through.
+    next_probe: Option<Instant>,
+    is_probing: bool,
+    /// Rises with each change of state. A call from an earlier era says nothing about this one.
+    era: u64,
+    slices: VecDeque<Slice>,
+}
+
+struct Slice {
+    began: Instant,
+    calls: u64,
+    failures: u64,
+}
+
+impl Breaker {
+    pub fn read(node: &Node) -> Result<Breaker, Mistake> {
+        let fields =
+            node.fields_or_short("failure_rate", &["failure_rate", "slower_than", "window", "min_calls", "open_for"])?;
+        let failure_rate = fields.read("failure_rate", units::share)?.unwrap_or(0.5);
+        if failure_rate == 0.0 {
+            return Err(fields.mistake("failure_rate", "at 0% the breaker would open without a failure: write more"));
+        }
+        Ok(Breaker {
+            failure_rate,
+            slower_than: fields.read("slower_than", units::period)?,
+            window: fields.read("window", units::period)?.unwrap_or(Duration::from_secs(10)),
+            min_calls: fields.read("min_calls", units::count)?.unwrap_or(10),
+            open_for: fields.read("open_for", units::period)?.unwrap_or(Duration::from_secs(5)),
+            circuit: Mutex::default(),
+        })
+    }
+
+    pub fn states(&self) -> [(&'static str, bool); 3] {
+        let circuit = self.circuit.lock();
+        let is_closed = circuit.next_probe.is_none();
+        let is_half_open = circuit.is_probing || circuit.next_probe.is_some_and(|at| at <= Instant::now());
+        [("closed", is_closed), ("open", !is_closed && !is_half_open), ("half_open", is_half_open)]
+    }
+
+    pub async fn call(&self, posted: &Posted, next: impl Next, head: Box<Parts>, body: Body) -> Outcome {
+        let started = Instant::now();
+        let era = self.admit(started).ok_or_else(|| posted.refuse(UNAVAILABLE, "the circuit breaker is open"))?;
+        let mut verdict = Verdict { breaker: self, posted, era: Some(era) };
+        let (mut call, mut alarm) = (pin!(next.call(head, body)), Alarm::default());
+        let outcome = poll_fn(|cx| {
+            // A slow call fails the moment that it is slow: a hung one would otherwise never be counted.
+            if self.slower_than.is_some_and(|limit| alarm.poll_until(cx, started + limit).is_ready()) {
+                verdict.give(true);
+            }
+            call.as_mut().poll(cx)
+        })
+        .await;
+        verdict.give(match (&outcome, status_of(&outcome), grpc_status_of(&outcome)) {
+            (Err(Break { blame: Blame::Caller, .. }), ..) => false,
+            (_, None, None) => true,
+            (_, status, grpc) => {
+                status.is_some_and(|status| status.is_server_error())
+                    || grpc.is_some_and(|code| SERVER_FAULTS.contains(&code))
+            }
+        });
+        outcome
+    }
+
+    /// The era in which the call is let through, if it is. A probe that hangs is followed by another in time.
+    fn admit(&self, now: Instant) -> Option<u64> {
+        let mut circuit = self.circuit.lock();
+        match circuit.next_probe {
+            Some(at) if now < at => return None,
+            Some(_) => *circuit = Circuit { is_probing: true, ..self.opened(&circuit, now) },
+            None => {}
+        }
+        Some(circuit.era)
+    }
+
+    /// Returns whether this opens the breaker.
+    fn record(&self, era: u64, failed: bool, now: Instant) -> bool {
+        let mut circuit = self.circuit.lock();
+        if circuit.era != era {
+            return false;
+        }
+        let opens = if circuit.is_probing { failed } else { self.count(&mut circuit.slices, failed, now) };
+        if opens {
+            *circuit = self.opened(&circuit, now);
+        } else if circuit.is_probing {
+            *circuit = Circuit { era: era + 1, ..Circuit::default() };
+        }
+        opens
+    }
+
+    /// Returns whether the window now has too many failures.
+    fn count(&self, slices: &mut VecDeque<Slice>, failed: bool, now: Instant) -> bool {
+        while slices.pop_front_if(|slice| now - slice.began >= self.window).is_some() {}
+        match slices.back_mut().filter(|slice| now - slice.began < self.window / SLICES) {
+            Some(slice) => (slice.calls, slice.failures) = (slice.calls + 1, slice.failures + u64::from(failed)),
+            None => slices.push_back(Slice { began: now, calls: 1, failures: failed.into() }),
+        }
+        let (calls, failures) =
+            slices.iter().fold((0, 0), |(calls, failures), slice| (calls + slice.calls, failures + slice.failures));
+        calls >= self.min_calls && failures as f64 / calls as f64 >= self.failure_rate
+    }
+
+    fn opened(&self, before: &Circuit, now: Instant) -> Circuit {
+        Circuit { next_probe: Some(now + self.open_for), era: before.era + 1, ..Circuit::default() }
+    }
+}
+
+/// Counts a call once. One that is given up on, by its caller or by a timer further out, has failed.
+struct Verdict<'a> {
+    breaker: &'a Breaker,
+    posted: &'a Posted,
+    era: Option<u64>,
+}
+
+impl Verdict<'_> {
+    fn give(&mut self, failed: bool) {
+        if self.era.take().is_some_and(|era| self.breaker.record(era, failed, Instant::now())) {
+            self.posted.meter.count("opened");
+        }
+    }
+}
+
+impl Drop for Verdict<'_> {
+    fn drop(&mut self) {
+        self.give(true);
+    }
+}
+
+impl fmt::Display for Breaker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (rate, window, open_for) = (Percent(self.failure_rate), Time(self.window), Time(self.open_for));
+        write!(f, "breaker open for {open_for} when {rate} of at least {} calls in {window} fail", self.min_calls)?;
+        self.slower_than.iter().try_for_each(|limit| write!(f, " or take over {}", Time(*limit)))
+    }
+}

@@ -1,0 +1,51 @@
+//! `bulkhead`: caps how many of the caller's threads one dependency can take.
+
+use std::fmt;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use http::request::Parts;
+
+use super::{Next, Outcome, Posted};
+use crate::fault::{Body, Layer, Source};
+use crate::pool::{Pool, Worker};
+use crate::syntax::{Mistake, Node};
+use crate::units;
+
+pub const ACTIONS: &[&str] = &["queued", "rejected"];
+const RESOURCE_EXHAUSTED: u8 = 8;
+
+pub struct Bulkhead(Arc<Pool>);
+
+impl Bulkhead {
+    pub fn read(node: &Node) -> Result<Bulkhead, Mistake> {
+        let fields = node.fields_or_short("max", &["max", "queue"])?;
+        let max = fields.require("max", "10")?.read(Pool::read_size)?;
+        Ok(Bulkhead(Pool::new(max, fields.read("queue", units::whole)?.unwrap_or(0))))
+    }
+
+    pub async fn call(&self, posted: &Posted, next: impl Next, head: Box<Parts>, body: Body) -> Outcome {
+        let place = self.0.admit().ok_or_else(|| posted.refuse(RESOURCE_EXHAUSTED, "the bulkhead is full"))?;
+        let mut turn = pin!(tokio::task::unconstrained(place.worker()));
+        let worker = match turn.as_mut().now_or_never() {
+            Some(worker) => worker,
+            None => {
+                posted.meter.count("queued");
+                let _queued = next.queued();
+                turn.await
+            }
+        };
+        let response = next.call(head, body).await?;
+        Ok(response.map(|body| if body.is_end() { body } else { body.through(worker) }))
+    }
+}
+
+/// The place stays taken for as long as the answer's body lives.
+impl Layer for Worker {}
+
+impl fmt::Display for Bulkhead {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "bulkhead with {}", self.0)
+    }
+}
