@@ -3,6 +3,8 @@
 // Each module imports only from those below it.
 pub mod cli;
 
+mod experiment;
+
 mod admin;
 
 mod report;

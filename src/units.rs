@@ -81,6 +81,13 @@ pub fn byte_rate(text: &str) -> Result<u64, String> {
     }
 }
 
+/// `100/s`, `30/min`: events per second.
+pub fn frequency(text: &str) -> Result<f64, String> {
+    let (number, unit) = leading_number(text, text, "a rate, such as `100/s`")?;
+    let per = unit.strip_prefix('/').and_then(|unit| period(&format!("1{unit}")).ok());
+    per.map(|per| number / per.as_secs_f64()).ok_or_else(|| format!("`{text}` needs a unit: write `{number}/s`"))
+}
+
 /// `10%`, as a fraction of one.
 pub fn share(text: &str) -> Result<f64, String> {
     match leading_number(text, text, "a share, such as `10%`")? {

@@ -3,18 +3,32 @@
 use std::path::PathBuf;
 
 use super::{Exit, print};
-use crate::config::{Config, Files, Inputs};
+use crate::config::{Config, Files, Inputs, is_experiment};
+use crate::experiment::Plan;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Rule files, or folders of them
+    /// Rule and experiment files, or folders of them
     #[arg(value_name = "FILE|DIR", required = true)]
     paths: Vec<PathBuf>,
 }
 
 pub fn check(args: Args) -> Exit {
-    let config = Config::load(&Inputs { paths: args.paths, flags: None }, &mut Files::default())?;
-    let mut text = String::new();
+    let (mut files, mut rule_files, mut text) = (Files::default(), Vec::new(), String::new());
+    for path in Files::list(&args.paths)? {
+        let bytes = files.document(&path)?;
+        if is_experiment(&bytes) {
+            text += &format!("{}: {}\n", path.display(), Plan::read(&path.display().to_string(), &bytes)?);
+        } else {
+            rule_files.push(path);
+        }
+    }
+    let config = match (rule_files.is_empty(), text.is_empty()) {
+        (true, false) => Config::default(),
+        (is_empty, _) => {
+            Config::load(&Inputs { paths: if is_empty { args.paths } else { rule_files }, flags: None }, &mut files)?
+        }
+    };
     for proxy in &config.proxies {
         text += &format!("{}: {} -> {}\n", proxy.name, proxy.listen, proxy.upstream);
         text.extend(proxy.rules.iter().map(|rule| format!("  {}: {rule}\n", rule.name)));

@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::io::Write;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::net::{self, buffer, descriptors};
 use crate::proxy::{Engine, Options};
 use crate::units;
 
-const DEFAULT_ADMIN: &str = "127.0.0.1:8474";
+const DEFAULT_ADMIN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8474);
 /// One worker passes some 50,000 requests a second, so more than a few are rarely of use.
 const MAX_DEFAULT_THREADS: usize = 4;
 
@@ -23,9 +23,9 @@ const MAX_DEFAULT_THREADS: usize = 4;
 #[group(skip)]
 #[command(next_help_heading = "Process")]
 pub struct Args {
-    /// Where to serve metrics and health, on loopback; or `off`
-    #[arg(long, env = "TARPIT_ADMIN", value_name = "ADDR|off", default_value = DEFAULT_ADMIN, value_parser = admin_address)]
-    admin: Switchable,
+    /// Where to serve metrics and health, on loopback; or `off` [default: 127.0.0.1:8474]
+    #[arg(long, env = "TARPIT_ADMIN", value_name = "ADDR|off", value_parser = admin_address)]
+    admin: Option<Switchable>,
     /// A second listener with only metrics and health, on any address
     #[arg(long, env = "TARPIT_METRICS", value_name = "ADDR", value_parser = net::listen_address)]
     metrics: Option<SocketAddr>,
@@ -51,6 +51,13 @@ pub struct Args {
 #[derive(Clone)]
 struct Switchable(Option<SocketAddr>);
 
+/// What to do when the admin port was not chosen by the user, and is in use.
+#[derive(PartialEq)]
+pub enum TakenAdminPort {
+    Fail,
+    PickAnother,
+}
+
 /// A process with its admin listeners up, and no proxies yet.
 pub struct Process {
     pub admin: Arc<Admin>,
@@ -60,7 +67,7 @@ pub struct Process {
 }
 
 impl Args {
-    pub async fn start(&self) -> Result<Process, Box<dyn Error>> {
+    pub async fn start(&self, if_taken: TakenAdminPort) -> Result<Process, Box<dyn Error>> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = self.threads.map_or(cores.min(MAX_DEFAULT_THREADS), usize::from);
         let limit = descriptors::raise_limit(threads);
@@ -73,18 +80,21 @@ impl Args {
         let options = Options { threads, seed: self.seed, log_exchanges: self.logging.log_exchanges, state_folder };
         let admin = Arc::new(Admin { engine: Arc::new(Engine::start(options).await?), is_ready: false.into() });
 
-        let mut bound = [None, None];
-        for ((flag, address), bound) in
-            [("--admin", self.admin.0), ("--metrics", self.metrics)].into_iter().zip(&mut bound)
-        {
-            if let Some(address) = address {
-                let address =
-                    admin.listen(address).await.map_err(|error| format!("{error}; choose another with {flag}"))?;
-                tracing::info!("metrics at http://{address}/metrics");
-                *bound = Some(address);
-            }
-        }
-        Ok(Process { admin, admin_address: bound[0], metrics_address: bound[1], ports_file: self.ports_file.clone() })
+        let listen = async |flag, address| {
+            let Some(address) = address else { return Ok(None) };
+            let bound = admin.listen(address).await.map_err(|error| format!("{error}; choose another with {flag}"))?;
+            tracing::info!("metrics at http://{bound}/metrics");
+            Ok::<_, String>(Some(bound))
+        };
+        let admin_address =
+            match listen("--admin", self.admin.as_ref().map_or(Some(DEFAULT_ADMIN), |chosen| chosen.0)).await {
+                Err(_) if self.admin.is_none() && if_taken == TakenAdminPort::PickAnother => {
+                    listen("--admin", Some(SocketAddr::new(DEFAULT_ADMIN.ip(), 0))).await?
+                }
+                bound => bound?,
+            };
+        let metrics_address = listen("--metrics", self.metrics).await?;
+        Ok(Process { admin, admin_address, metrics_address, ports_file: self.ports_file.clone() })
     }
 }
 
@@ -97,6 +107,12 @@ impl Process {
         self.admin_address
     }
 
+    /// For a program that tarpit starts.
+    pub fn variables(&self) -> Vec<(String, String)> {
+        let admin = self.admin_address.map(|address| ("TARPIT_ADMIN".to_owned(), address.to_string()));
+        self.engine().variables().into_iter().chain(admin).collect()
+    }
+
     pub fn write_ports_file(&self) -> Result<(), String> {
         let Some(path) = &self.ports_file else { return Ok(()) };
         let proxies = self.engine().proxies();
@@ -106,20 +122,26 @@ impl Process {
         let ports =
             json!({ "admin": self.admin_address, "metrics": self.metrics_address, "proxies": proxies, "ca": ca });
         write_whole(path, format!("{ports:#}\n").as_bytes())
-            .map_err(|error| format!("cannot write {}: {error}", path.display()))
     }
 }
 
 /// A reader never sees half of it.
-fn write_whole(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    // Renaming over a pipe, a device or a link would replace it.
-    if path.symlink_metadata().is_ok_and(|existing| !existing.is_file()) {
-        return std::fs::write(path, bytes);
-    }
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let mut draft = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder)?;
-    draft.write_all(bytes)?;
-    draft.persist(path).map(drop).map_err(|failure| failure.error)
+pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<(), String> {
+    let write = || {
+        // Renaming over a pipe, a device or a link would replace it.
+        if path.symlink_metadata().is_ok_and(|existing| !existing.is_file()) {
+            return std::fs::write(path, bytes);
+        }
+        let mut draft =
+            tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder_of(path))?;
+        draft.write_all(bytes)?;
+        draft.persist(path).map(drop).map_err(|failure| failure.error)
+    };
+    write().map_err(|error| format!("cannot write {}: {error}", path.display()))
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn admin_address(text: &str) -> Result<Switchable, String> {

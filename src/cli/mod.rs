@@ -1,9 +1,11 @@
 //! The command line: one file per command. Results go to stdout, and logs to stderr.
 
 mod check;
-mod child;
 mod common;
+mod demo;
+mod experiment;
 mod logging;
+mod progress;
 mod run;
 mod signals;
 
@@ -28,15 +30,21 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Watch a hung dependency take down a healthy route two hops away, and a timer save it (30 s)
+    Demo(Box<experiment::Options>),
     /// Run the proxies of rule files or flags, reloading the files as they change
     Run(Box<run::Args>),
-    /// Validate files as `run` would read them, without binding anything
+    /// Run phases and variants under load, and judge them
+    Experiment(Box<experiment::Args>),
+    /// Validate rule and experiment files, without binding anything
     Check(check::Args),
 }
 
 pub fn main() -> ExitCode {
     let exit = match Cli::parse().command {
         Command::Run(args) => block_on(run::run(*args)),
+        Command::Demo(options) => block_on(demo::demo(*options)),
+        Command::Experiment(args) => block_on(experiment::experiment(*args)),
         Command::Check(args) => check::check(args),
     };
     ExitCode::from(exit.unwrap_or_else(|error| {

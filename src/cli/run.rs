@@ -6,14 +6,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::process::Signal;
+use tokio::process::Command;
 use tokio::signal::unix::{self, SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
-use super::child::Child;
-use super::common::{self, Process};
+use super::common::{self, Process, TakenAdminPort};
 use super::signals::Stops;
 use super::{EXPECTATION_FAILED, Exit, print};
 use crate::config::{Inputs, ProxyFlags, Watcher};
+use crate::net::Child;
 use crate::proxy::{Engine, Proxy, Setup};
 use crate::report::{self, ProxySummary, RuleSummary};
 use crate::units;
@@ -65,14 +66,14 @@ pub async fn run(args: Args) -> Exit {
     let mut watcher = Watcher::new(Inputs { paths: args.paths, flags });
     let config = watcher.load()?;
     let (mut stops, hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
-    let process = args.common.start().await?;
+    let process = args.common.start(TakenAdminPort::Fail).await?;
     process.engine().apply(config).await?;
     process.admin.is_ready.store(true, Relaxed);
     process.write_ports_file()?;
     tracing::info!("ready");
 
-    let mut child =
-        args.command.split_first().map(|(program, rest)| Child::start(program, rest, &process)).transpose()?;
+    let start = |(program, arguments)| Child::start(Command::new(program).args(arguments).envs(process.variables()));
+    let mut child = args.command.split_first().map(start).transpose()?;
     let (status, stop) = tokio::select! {
         error = follow_files(watcher, hangups, &process) => return Err(error.into()),
         status = wait_for(&mut child) => (status?, None),
@@ -123,7 +124,7 @@ async fn shut_down(
     child.iter().for_each(|child| child.signal(stop));
     let command_ended = async {
         if let Some(child) = child {
-            let _ = tokio::time::timeout(patience, child.wait()).await;
+            child.ended_within(patience).await;
         }
     };
     tokio::select! {

@@ -10,9 +10,7 @@ use crate::syntax::{Mistake, Node};
 pub fn check(proxies: &[ProxyConfig], nodes: &[(Node, Node)]) -> Result<(), Mistake> {
     let mistake = |index: usize, key: &str, message: String| {
         let (name, proxy) = &nodes[index];
-        let mut entries = proxy.entries().unwrap_or_default().iter();
-        let entry = entries.find(|(found, _)| found.text().is_ok_and(|found| found.eq_ignore_ascii_case(key)));
-        Err(entry.map_or(name, |(_, value)| value).mistake(message))
+        Err(proxy.get(key).unwrap_or(name).mistake(message))
     };
     let mut by_name = HashMap::new();
     let mut by_port = HashMap::<u16, Vec<usize>>::new();

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use siphasher::sip::SipHasher13;
 
-use crate::syntax::{self, Mistake, Node};
+use crate::syntax::{Mistake, Node};
 use crate::units::Size;
 
 const MAX_FILE_SIZE: u64 = 16 << 20;
@@ -49,10 +49,11 @@ impl Files {
         fresh
     }
 
-    pub fn parse(&mut self, path: &Path) -> Result<Node, Mistake> {
+    /// A rule or experiment file.
+    pub fn document(&mut self, path: &Path) -> Result<Arc<[u8]>, Mistake> {
         match self.read(path).map_err(Mistake::new)? {
             bytes if bytes.is_empty() => Err(Mistake::new(format!("{}: the file is empty", path.display()))),
-            bytes => syntax::parse(&path.display().to_string(), &bytes),
+            bytes => Ok(bytes),
         }
     }
 

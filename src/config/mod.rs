@@ -11,8 +11,8 @@ use std::path::PathBuf;
 
 pub use files::Files;
 pub use proxy::{OTHER_ROUTE, ProxyConfig, Route};
-pub use tls::ListenerTls;
-pub use upstream::{Scheme, UpstreamConfig};
+pub use tls::{ListenerTls, read_client_tls};
+pub use upstream::{Scheme, UpstreamConfig, read_url};
 pub use watch::Watcher;
 
 use crate::syntax::{self, Mistake, Node};
@@ -50,45 +50,51 @@ impl Config {
     pub fn load(inputs: &Inputs, files: &mut Files) -> Result<Config, Mistake> {
         let mut documents = Vec::new();
         for path in Files::list(&inputs.paths)? {
-            documents.push(files.parse(&path)?);
+            let (name, bytes) = (path.display().to_string(), files.document(&path)?);
+            let document = syntax::parse(&name, &bytes);
+            if !document.as_ref().is_ok_and(|document| document.get("phases").is_none()) && is_experiment(&bytes) {
+                return Err(Mistake::new(format!("{name} is an experiment file: use `tarpit experiment {name}`")));
+            }
+            documents.push(document?);
         }
         documents.extend(inputs.flags.as_ref().map(ProxyFlags::document).transpose()?);
-        let (mut config, mut nodes) = (Config::default(), Vec::new());
+        let (mut seed, mut proxies) = (None, Vec::new());
         for document in &documents {
             let fields = document.fields(&["seed", "proxies"])?;
-            config.add(&fields, files, &mut nodes)?;
+            match (seed, fields.read("seed", units::whole)?) {
+                (Some(first), Some(second)) if first != second => {
+                    return Err(fields.mistake("seed", format!("another file sets `seed: {first}`: make them agree")));
+                }
+                (first, second) => seed = first.or(second),
+            }
+            proxies.extend_from_slice(fields.with("proxies", Node::entries)?.unwrap_or_default());
         }
-        if config.proxies.is_empty() {
+        if proxies.is_empty() {
             let paths: Vec<_> = inputs.paths.iter().map(|path| path.display().to_string()).collect();
             return Err(Mistake::new(format!("{}: no proxy is defined: add one under `proxies:`", paths.join(", "))));
         }
-        conflicts::check(&config.proxies, &nodes)?;
-        config.hash = files.hash(&format!("{:?}", inputs.flags));
-        Ok(config)
+        let proxies = Config::read_proxies(&proxies, files)?;
+        Ok(Config { seed, proxies, hash: files.hash(&format!("{:?}", inputs.flags)) })
     }
 
-    /// Adds a document's `seed` and `proxies`, and each proxy's name and value to `nodes`.
-    fn add(
-        &mut self,
-        fields: &syntax::Fields,
-        files: &mut Files,
-        nodes: &mut Vec<(Node, Node)>,
-    ) -> Result<(), Mistake> {
-        match (self.seed, fields.read("seed", units::whole)?) {
-            (Some(first), Some(second)) if first != second => {
-                return Err(fields.mistake("seed", format!("another file sets `seed: {first}`: make them agree")));
-            }
-            (first, second) => self.seed = first.or(second),
+    /// `nodes` has each proxy's name and value.
+    pub fn read_proxies(nodes: &[(Node, Node)], files: &mut Files) -> Result<Vec<ProxyConfig>, Mistake> {
+        if let Some((extra, _)) = nodes.get(MAX_PROXIES) {
+            return Err(extra.mistake(format!("one process takes at most {MAX_PROXIES} proxies")));
         }
-        for (name, node) in fields.with("proxies", Node::entries)?.unwrap_or_default() {
-            if self.proxies.len() == MAX_PROXIES {
-                return Err(name.mistake(format!("one process takes at most {MAX_PROXIES} proxies")));
-            }
-            self.proxies.push(ProxyConfig::read(name, node, files)?);
-            nodes.push((name.clone(), node.clone()));
-        }
-        Ok(())
+        let proxies =
+            nodes.iter().map(|(name, node)| ProxyConfig::read(name, node, files)).collect::<Result<Vec<_>, _>>()?;
+        conflicts::check(&proxies, nodes)?;
+        Ok(proxies)
     }
+}
+
+/// Whether a file has keys that only an experiment has.
+pub fn is_experiment(bytes: &[u8]) -> bool {
+    let document = syntax::parse_with("", bytes, &|_| Ok(String::new()));
+    document.is_ok_and(|document| {
+        ["phases", "services", "load", "variants", "expect"].iter().any(|key| document.get(key).is_some())
+    })
 }
 
 impl ProxyFlags {

@@ -57,7 +57,7 @@ impl ListenerTls {
 }
 
 /// Also returns a hash of the settings and their files.
-pub(super) fn read_upstream(
+pub fn read_client_tls(
     node: Option<&Node>,
     url: &Node,
     host: &str,

@@ -56,10 +56,10 @@ impl Scheme {
 impl UpstreamConfig {
     pub(super) fn read(proxy: &Fields, files: &mut Files) -> Result<UpstreamConfig, Mistake> {
         let node = proxy.require("upstream", "localhost:8080")?;
-        let (scheme, endpoint) = node.read(url)?;
+        let (scheme, endpoint) = node.read(read_url)?;
         let mut upstream = UpstreamConfig { scheme, endpoint, host: None, tls: None, tls_hash: 0 };
         if matches!(scheme, Scheme::Https | Scheme::Tls) {
-            let (tls, hash) = tls::read_upstream(proxy.get("upstream_tls"), node, &upstream.endpoint.host, files)?;
+            let (tls, hash) = tls::read_client_tls(proxy.get("upstream_tls"), node, &upstream.endpoint.host, files)?;
             (upstream.tls, upstream.tls_hash) = (Some(Arc::new(tls)), hash);
         } else {
             proxy.forbid(&["upstream_tls"], "needs an upstream that starts with `https://` or `tls://`")?;
@@ -96,7 +96,7 @@ impl PartialEq for UpstreamConfig {
     }
 }
 
-fn url(text: &str) -> Result<(Scheme, Endpoint), String> {
+pub fn read_url(text: &str) -> Result<(Scheme, Endpoint), String> {
     let (scheme, address) = text.trim().split_once("://").unwrap_or(("http", text.trim()));
     let scheme = scheme.to_ascii_lowercase();
     let Some((_, scheme)) = SCHEMES.into_iter().find(|(name, _)| *name == scheme) else {

@@ -7,7 +7,7 @@ use rand::{Rng, RngExt};
 use rand_distr::StandardNormal;
 
 use super::{Point, Protocol, Stage, Step, fields};
-use crate::syntax::{Mistake, Node};
+use crate::syntax::{Fields, Mistake, Node};
 use crate::units::{self, MAX_DURATION, Time};
 
 const KEYS: [&str; 7] = ["by", "min", "max", "mean", "stddev", "p50", "p99"];
@@ -28,7 +28,12 @@ pub(super) fn read(node: &Node, protocol: Protocol) -> Result<(Point, Step), Mis
 }
 
 impl Latency {
-    fn from_fields(fields: &crate::syntax::Fields) -> Result<Latency, Mistake> {
+    /// A time, or the keys of a distribution.
+    pub fn read(node: &Node) -> Result<Latency, Mistake> {
+        Latency::from_fields(&node.fields_or_short("by", &KEYS)?)
+    }
+
+    fn from_fields(fields: &Fields) -> Result<Latency, Mistake> {
         let mut given = Vec::new();
         for key in KEYS {
             given.extend(fields.read(key, units::duration)?.map(|time| (key, time)));

@@ -25,7 +25,7 @@ pub use firing::{Firing, Ramp, Switch};
 pub use lane::{Hold, Lane, Pace};
 pub use outage::Outage;
 pub use point::{Offset, Point, Stage};
-pub use respond::Reply;
+pub use respond::{Reply, read_headers, read_status};
 pub use stream::{Blame, Body, Break, Ending, Item, Layer, Scope, Source};
 
 use crate::pool::Pool;

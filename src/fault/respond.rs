@@ -27,7 +27,7 @@ pub(super) fn read(node: &Node, protocol: Protocol) -> Result<(Point, Step), Mis
     }
     let fields = fields(node, "status", &[&["status", "grpc_status", "headers", "body", "after"], Point::KEYS])?;
     let reply = Reply {
-        status: fields.read("status", status)?,
+        status: fields.read("status", read_status)?,
         grpc_status: fields.with("grpc_status", grpc_status)?,
         headers: fields.with("headers", read_headers)?.unwrap_or_default(),
         body: fields.with("body", |body| Ok(Bytes::from(body.text()?.to_owned())))?.unwrap_or_default(),
@@ -55,7 +55,7 @@ pub(super) fn read(node: &Node, protocol: Protocol) -> Result<(Point, Step), Mis
     Ok((point, Step::End { after, ending: Ending::Respond(Arc::new(reply)) }))
 }
 
-fn status(text: &str) -> Result<StatusCode, String> {
+pub fn read_status(text: &str) -> Result<StatusCode, String> {
     let status = text.trim().parse().ok().filter(|status: &StatusCode| (200..600).contains(&status.as_u16()));
     status.ok_or_else(|| format!("`{text}` is not a status from 200 to 599"))
 }

@@ -6,7 +6,7 @@ use prometheus::{
     Result,
 };
 
-const DURATION_BUCKETS: &[f64] =
+pub const DURATION_BUCKETS: &[f64] =
     &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0];
 /// Each bound lies just above a common timeout, since a caller leaves a moment before or after its own.
 const GAVE_UP_BUCKETS: &[f64] =

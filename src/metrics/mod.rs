@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+pub use families::DURATION_BUCKETS;
 use families::Families;
 pub use level::Level;
 use parking_lot::Mutex;
@@ -179,8 +180,8 @@ impl GuardMeter {
         self.actions.iter().filter(|(name, _)| *name == action).for_each(|(_, counter)| counter.inc());
     }
 
-    pub fn counts(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        self.actions.iter().map(|(action, counter)| (*action, counter.get()))
+    pub fn total(&self) -> u64 {
+        self.actions.iter().map(|(_, counter)| counter.get()).sum()
     }
 }
 

@@ -14,6 +14,7 @@ const UNLIMITED: u64 = 10_240;
 
 static RATION: AtomicU64 = AtomicU64::new(u64::MAX);
 static USED: AtomicU64 = AtomicU64::new(0);
+static REFUSALS: AtomicU64 = AtomicU64::new(0);
 static INHERITED: OnceLock<Rlimit> = OnceLock::new();
 
 /// Raises the soft limit as far as allowed, and returns the limit now in force.
@@ -29,7 +30,7 @@ pub fn raise_limit(workers: usize) -> u64 {
 }
 
 /// Starts `command` under the limit that tarpit itself was given, since a raised one breaks users of `select`.
-pub fn restore_limit_for(command: &mut tokio::process::Command) {
+pub(super) fn restore_limit_for(command: &mut tokio::process::Command) {
     if let Some(&inherited) = INHERITED.get() {
         // SAFETY: the closure makes one system call and does not allocate, so it may run between fork and exec.
         unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, inherited)?)) };
@@ -56,7 +57,11 @@ impl Descriptor {
 
     fn within(ration: u64) -> io::Result<Descriptor> {
         let (used, descriptor) = (USED.fetch_add(1, Relaxed), Descriptor(()));
-        if used < ration { Ok(descriptor) } else { Err(io::Error::from_raw_os_error(libc::EMFILE)) }
+        if used >= ration {
+            REFUSALS.fetch_add(1, Relaxed);
+            return Err(io::Error::from_raw_os_error(libc::EMFILE));
+        }
+        Ok(descriptor)
     }
 }
 
@@ -68,4 +73,9 @@ impl Drop for Descriptor {
 
 pub fn are_exhausted(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+/// How often the ration has been too small.
+pub fn refusals() -> u64 {
+    REFUSALS.load(Relaxed)
 }

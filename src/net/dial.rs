@@ -39,9 +39,10 @@ impl Dialer {
     }
 
     /// Tries each address of the name, except one that leads back to `own_listener`.
-    pub async fn connect(&self, own_listener: SocketAddr) -> Result<Socket, DialError> {
+    pub async fn connect(&self, own_listener: Option<SocketAddr>) -> Result<Socket, DialError> {
         let addresses = self.addresses().await.map_err(DialError::Dns)?;
-        let mut untried = addresses.into_iter().filter(|address| !reaches(*address, own_listener)).peekable();
+        let mut untried =
+            addresses.into_iter().filter(|address| own_listener.is_none_or(|own| !reaches(*address, own))).peekable();
         let mut attempts = FuturesUnordered::new();
         let mut failure = DialError::Loop;
         loop {

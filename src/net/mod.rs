@@ -3,6 +3,7 @@
 
 mod address;
 pub mod buffer;
+mod child;
 pub mod descriptors;
 mod dial;
 mod listener;
@@ -13,6 +14,7 @@ pub mod timer;
 pub mod tls;
 
 pub use address::{Endpoint, listen_address, overlap, reaches};
+pub use child::Child;
 pub use dial::{DialError, Dialer};
 pub use listener::{Accepted, Listener, Mode, Port, bind_error};
 pub use socket::{End, Socket};

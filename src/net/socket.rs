@@ -208,6 +208,11 @@ impl Socket {
         self.poll_transport(cx, into)
     }
 
+    /// Whether anything has arrived since a read last had to wait.
+    pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
+        self.0.tcp.poll_readable(cx)
+    }
+
     /// [`Socket::poll_read`] for hyper's buffer type.
     pub fn poll_read_cursor(
         &self,

@@ -1,16 +1,21 @@
 //! A non-blocking TCP connection that is used through shared references.
 
 use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use rustix::net::{RecvFlags, recv, send, sendmsg};
 use socket2::Domain;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, ReadBuf};
 
 use super::descriptors::Descriptor;
 use super::sys;
+
+/// Copying this much costs less than a vectored write does.
+const JOIN_UP_TO: usize = 2 << 10;
 
 pub(super) struct Tcp {
     fd: AsyncFd<socket2::Socket>,
@@ -43,7 +48,9 @@ impl Tcp {
             let mut readiness = ready!(self.fd.poll_read_ready(cx))?;
             let room = buffer.remaining();
             // SAFETY: `recv` only writes initialised bytes.
-            let Ok(result) = readiness.try_io(|_| self.raw().recv(unsafe { buffer.unfilled_mut() })) else { continue };
+            let space = unsafe { buffer.unfilled_mut() };
+            let receive = |_: &_| Ok(recv(self.raw(), space, RecvFlags::empty())?.1);
+            let Ok(result) = readiness.try_io(receive) else { continue };
             let read = result?;
             // A short read emptied the socket, which saves the call that would only find that out.
             if 0 < read && read < room {
@@ -56,15 +63,30 @@ impl Tcp {
         }
     }
 
+    pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
+        self.fd.poll_read_ready(cx).map(drop)
+    }
+
     pub fn poll_write(&self, cx: &mut Context<'_>, pieces: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         loop {
-            let sent = ready!(self.fd.poll_write_ready(cx))?.try_io(|_| match pieces {
-                [piece] => self.raw().send_with_flags(piece, sys::SEND_FLAGS),
-                _ => self.raw().send_vectored_with_flags(pieces, sys::SEND_FLAGS),
-            });
+            let sent = ready!(self.fd.poll_write_ready(cx))?.try_io(|_| Ok(self.send(pieces)?));
             if let Ok(result) = sent {
                 return Poll::Ready(result);
             }
+        }
+    }
+
+    /// Goes through rustix, which spares each call the C library's bookkeeping for thread cancellation.
+    fn send(&self, pieces: &[IoSlice<'_>]) -> rustix::io::Result<usize> {
+        match pieces {
+            [piece] => send(self.raw(), piece, sys::SEND_FLAGS),
+            _ if pieces.iter().map(|piece| piece.len()).sum::<usize>() <= JOIN_UP_TO => {
+                let mut space = [MaybeUninit::uninit(); JOIN_UP_TO];
+                let mut joined = ReadBuf::uninit(&mut space);
+                pieces.iter().for_each(|piece| joined.put_slice(piece));
+                send(self.raw(), joined.filled(), sys::SEND_FLAGS)
+            }
+            _ => sendmsg(self.raw(), pieces, &mut Default::default(), sys::SEND_FLAGS),
         }
     }
 

@@ -77,6 +77,19 @@ impl Engine {
         self.proxies.load_full()
     }
 
+    /// `TARPIT_PROXY_<NAME>` for each proxy: how a program that tarpit starts can find one on port 0.
+    pub fn variables(&self) -> Vec<(String, String)> {
+        let variable = |name: &str| {
+            format!("TARPIT_PROXY_{}", name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
+        };
+        self.proxies().iter().map(|proxy| (variable(&proxy.name), proxy.setup().address.to_string())).collect()
+    }
+
+    /// The seed that applies, given that of the files.
+    pub fn seed(&self, of_files: Option<u64>) -> u64 {
+        self.options.seed.or(of_files).unwrap_or(self.random_seed)
+    }
+
     /// The certificate to trust, once `tls: auto` has been used.
     pub fn authority_file(&self) -> Option<&PathBuf> {
         self.authority.get().map(|authority| &authority.certificate)
@@ -106,7 +119,7 @@ impl Engine {
         let tls = tls?;
         let doors = self.doors_for(&config.proxies, &mut state.by_name).await?;
 
-        let seed = self.options.seed.or(config.seed).unwrap_or(self.random_seed);
+        let seed = self.seed(config.seed);
         if state.seed.replace(seed) != Some(seed) {
             tracing::info!(seed, "repeat this run's random choices with --seed {seed}");
         }
@@ -141,6 +154,13 @@ impl Engine {
         self.wait_for_connections(patience).await;
     }
 
+    pub async fn lift_all(&self) {
+        for running in self.running.lock().await.by_name.values() {
+            lift_rules(&running.proxy);
+            running.door.serve(&running.proxy).await;
+        }
+    }
+
     pub async fn wait_for_connections(&self, patience: Duration) {
         let deadline = Instant::now() + patience;
         while self.proxies().iter().any(|proxy| proxy.meter.connections.get() > 0) && Instant::now() < deadline {
@@ -153,7 +173,7 @@ impl Engine {
             door.close().await;
         }
         for proxy in proxies {
-            replace_setup(proxy, Setup { rules: Arc::default(), ..Setup::clone(&proxy.setup()) });
+            lift_rules(proxy);
             caller::notify(&self.workers, proxy, Notice::Drain).await;
         }
     }
@@ -259,6 +279,10 @@ impl Engine {
 }
 
 type ServerTls = Option<Arc<rustls::ServerConfig>>;
+
+fn lift_rules(proxy: &Proxy) {
+    replace_setup(proxy, Setup { rules: Arc::default(), ..Setup::clone(&proxy.setup()) });
+}
 
 /// Puts `setup` in force, releases the waits of the rules that it lacks, and announces the difference.
 fn replace_setup(proxy: &Proxy, setup: Setup) {

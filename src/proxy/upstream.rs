@@ -32,7 +32,7 @@ impl Upstream {
     async fn dial(&self, proxy: &Proxy, mut offers: &[Offer<'_>]) -> Result<Socket, DialError> {
         let own_listener = proxy.setup.load().address;
         loop {
-            let socket = self.dialer.connect(own_listener).await?;
+            let socket = self.dialer.connect(Some(own_listener)).await?;
             let Some(tls) = &self.config.tls else { return Ok(socket) };
             match Box::pin(tls.secure(&socket, offers.split_off_first().copied().unwrap_or_default())).await {
                 Ok(()) => return Ok(socket),

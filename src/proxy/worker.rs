@@ -16,6 +16,9 @@ const STACK_SIZE: usize = 64 << 20;
 /// For DNS. A proxy makes one look-up at a time.
 const MAX_BLOCKING_THREADS: usize = 4;
 
+/// Above tokio's 61, so that a busy worker handles larger batches. It bounds how late a timer can then be.
+const TASKS_PER_IO_CHECK: u32 = 256;
+
 type Job = Box<dyn FnOnce() + Send>;
 
 thread_local! {
@@ -60,6 +63,13 @@ impl Workers {
         let _ = self.inboxes[inbox].send(Box::new(job));
     }
 
+    /// Runs `job` on the next worker, and gives its result.
+    pub async fn run<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+        let (done, result) = oneshot::channel();
+        self.on_next(move || drop(done.send(job())));
+        result.await.ok()
+    }
+
     /// Runs `job` on every worker, and resolves when all have.
     pub async fn on_each(&self, job: impl FnOnce() + Clone + Send + 'static) {
         let (running, mut all_done) = mpsc::channel::<()>(1);
@@ -83,7 +93,11 @@ fn work(
 ) {
     INDEX.set(index);
     let mut builder = tokio::runtime::Builder::new_current_thread();
-    let runtime = builder.enable_all().max_blocking_threads(MAX_BLOCKING_THREADS).build_local(Default::default());
+    let runtime = builder
+        .enable_all()
+        .event_interval(TASKS_PER_IO_CHECK)
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .build_local(Default::default());
     let runtime = match runtime {
         Ok(runtime) => runtime,
         Err(error) => return drop(started.send(Err(error))),

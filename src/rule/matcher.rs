@@ -97,6 +97,17 @@ impl Matcher {
         self.conditions.is_empty() && self.status.is_none() && self.not.is_empty()
     }
 
+    /// A matching request's path begins with one of these. Empty if it may begin with anything.
+    pub(super) fn path_beginnings(&self) -> Vec<&[u8]> {
+        let paths = self.conditions.iter().find_map(|condition| match condition {
+            Condition::Path(paths) | Condition::Grpc(paths) => {
+                Some(paths.iter().map(Pattern::beginning).collect::<Vec<_>>())
+            }
+            _ => None,
+        });
+        paths.filter(|beginnings| beginnings.iter().all(|beginning| !beginning.is_empty())).unwrap_or_default()
+    }
+
     pub fn matches(&self, traffic: &Traffic) -> bool {
         matches!(self.judge(traffic), Verdict::Yes)
     }

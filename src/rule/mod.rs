@@ -2,6 +2,7 @@
 
 mod armed;
 mod envoy;
+mod index;
 mod matcher;
 mod pattern;
 mod schedule;

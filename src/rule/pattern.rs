@@ -66,6 +66,10 @@ impl Pattern {
         Ok(Pattern { prefix: prefix.as_bytes().into(), rest, written: glob.into() })
     }
 
+    pub fn beginning(&self) -> &[u8] {
+        &self.prefix
+    }
+
     /// A host must be given in lower case.
     pub fn matches(&self, text: &[u8]) -> bool {
         text.strip_prefix(&*self.prefix).is_some_and(|rest| match &self.rest {

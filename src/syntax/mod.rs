@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 pub use fields::Fields;
 pub use mistake::{Mistake, unknown};
-pub use parse::{parse, parse_inline};
+pub use parse::{parse, parse_inline, parse_with};
 
 /// The text that a tree was read from.
 struct Source {
@@ -50,6 +50,40 @@ impl Node {
     pub fn map_of(origin: &str, entries: impl IntoIterator<Item = (&'static str, Node)>) -> Node {
         let entries = entries.into_iter().map(|(key, value)| (Node::literal(origin, key), value));
         Node { value: Value::Map(entries.collect()), ..Node::literal(origin, "") }
+    }
+
+    /// This map with `key` set to `value`.
+    pub fn with(&self, key: &str, value: Node) -> Node {
+        let mut entries = self.entries().unwrap_or_default().to_vec();
+        match entries.iter_mut().find(|(known, _)| known.is_word(key)) {
+            Some((_, known)) => *known = value,
+            None => entries.push((Node::literal(self.origin(), key), value)),
+        }
+        Node { value: Value::Map(entries.into()), ..self.clone() }
+    }
+
+    /// This value with `changes` laid over it: maps merge key by key, an empty value removes its key, and anything
+    /// else replaces what was there.
+    pub fn overlaid(&self, changes: &Node) -> Node {
+        let (Value::Map(base), Value::Map(changes)) = (&self.value, &changes.value) else { return changes.clone() };
+        let mut entries = base.to_vec();
+        for (key, change) in changes.iter() {
+            match entries.iter().position(|(known, _)| key.text().is_ok_and(|key| known.is_word(key))) {
+                Some(at) if change.is_null() => drop(entries.remove(at)),
+                Some(at) => entries[at].1 = entries[at].1.overlaid(change),
+                None => entries.push((key.clone(), change.clone())),
+            }
+        }
+        Node { value: Value::Map(entries.into()), ..self.clone() }
+    }
+
+    /// The value under `key`, if this is a map that has it.
+    pub fn get(&self, key: &str) -> Option<&Node> {
+        self.entries().ok()?.iter().find(|(known, _)| known.is_word(key)).map(|(_, value)| value)
+    }
+
+    fn is_word(&self, word: &str) -> bool {
+        self.text().is_ok_and(|text| text.trim().eq_ignore_ascii_case(word))
     }
 
     /// The file or flag that this value stands in.

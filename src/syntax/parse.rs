@@ -11,8 +11,19 @@ const MAX_DEPTH: usize = 32;
 /// Counted with aliases expanded, so that a small file cannot stand for a huge one.
 const MAX_VALUES: usize = 2_000_000;
 
+/// Gives the value of a `${variable}` that is not from the environment, or says what is wrong with it.
+pub type Variables<'a> = &'a dyn Fn(&str) -> Result<String, String>;
+
 /// Reads a file's one document.
 pub fn parse(name: &str, bytes: &[u8]) -> Result<Node, Mistake> {
+    parse_with(name, bytes, &|variable| {
+        Err(format!(
+            "unknown variable `${{{variable}}}`: write `${{env.{variable}}}`, or `$${{{variable}}}` for the text itself"
+        ))
+    })
+}
+
+pub fn parse_with(name: &str, bytes: &[u8], variables: Variables) -> Result<Node, Mistake> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     let source = Rc::new(Source { name: name.to_owned(), text: text.into_owned() });
     if malformed || source.text.contains('\0') {
@@ -20,7 +31,7 @@ pub fn parse(name: &str, bytes: &[u8]) -> Result<Node, Mistake> {
         return Err(Mistake::at(&source, line + 1, 0, "this is not UTF-8 text: save the file as UTF-8".into()));
     }
     let events = Parser::new_from_str(&source.text);
-    Builder { source: &source, events, anchors: HashMap::new(), values: 0 }.document()
+    Builder { source: &source, events, variables, anchors: HashMap::new(), values: 0 }.document()
 }
 
 /// Reads a flag's value, where the braces around `key: value, key: value` may be left out.
@@ -35,6 +46,7 @@ pub fn parse_inline(name: &str, text: &str) -> Result<Node, Mistake> {
 struct Builder<'a> {
     source: &'a Rc<Source>,
     events: Parser<'a, StrInput<'a>>,
+    variables: Variables<'a>,
     /// Each anchored node, with the number of values in it.
     anchors: HashMap<usize, (Node, usize)>,
     values: usize,
@@ -73,7 +85,7 @@ impl<'a> Builder<'a> {
             }
             Event::Scalar(text, style, anchor, _) => {
                 if style != ScalarStyle::Plain || !matches!(&*text, "" | "~" | "null" | "Null" | "NULL") {
-                    let expanded = substitute(&text).map_err(|message| node.mistake(message))?;
+                    let expanded = substitute(&text, self.variables).map_err(|message| node.mistake(message))?;
                     let written = (expanded != text).then(|| text.as_ref().into());
                     node.value = Value::Text { text: expanded.into(), written };
                 }
@@ -136,8 +148,8 @@ impl<'a> Builder<'a> {
             "; indent with spaces, not tabs"
         } else if line.contains("${") {
             "; inside { } or [ ], a variable must be quoted: \"${env.NAME}\""
-        } else if line.contains(" *") {
-            "; quote a value that starts with `*`"
+        } else if line.contains(" *") || line.contains(" >") {
+            "; quote a value that starts with `*` or `>`"
         } else if line.contains(" [") && line.contains("]:") {
             "; quote an IPv6 address: \"[::1]:8080\""
         } else {
@@ -174,8 +186,8 @@ fn pair_up(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Mistake> {
     Ok(pairs)
 }
 
-/// Replaces each `${env.NAME}`. `$${` stands for a literal `${`.
-fn substitute(text: &str) -> Result<String, String> {
+/// Replaces each `${variable}`. `$${` stands for a literal `${`.
+fn substitute(text: &str, variables: Variables) -> Result<String, String> {
     let mut expanded = String::new();
     let mut rest = text;
     while let Some((before, after)) = rest.split_once("${") {
@@ -186,11 +198,10 @@ fn substitute(text: &str) -> Result<String, String> {
             continue;
         }
         let (variable, after) = after.split_once('}').ok_or("`${` is never closed; for the text itself write `$${`")?;
-        let variable = variable.trim();
-        let name = variable.strip_prefix("env.").ok_or_else(|| {
-            format!("unknown variable `${{{variable}}}`: write `${{env.{variable}}}`, or `$${{{variable}}}` for the text itself")
-        })?;
-        expanded.push_str(&std::env::var(name).map_err(|_| format!("the environment variable {name} is not set"))?);
+        expanded.push_str(&match variable.trim().strip_prefix("env.") {
+            Some(name) => std::env::var(name).map_err(|_| format!("the environment variable {name} is not set"))?,
+            None => variables(variable.trim())?,
+        });
         rest = after;
     }
     Ok(expanded + rest)

@@ -71,7 +71,8 @@ impl Client {
         let request = Request::post(format!("http://test{path}")).header("content-type", content_type);
         let request = request.header("cookie", "a=1").header("cookie", "b=2").body(()).unwrap();
         let (response, mut stream) = self.0.clone().ready().await.unwrap().send_request(request, false).unwrap();
-        stream.send_data(body.to_vec().into(), true).unwrap();
+        // A reset can come first, and shows in the response.
+        let _ = stream.send_data(body.to_vec().into(), true);
         response
     }
 

@@ -2,6 +2,7 @@
 
 mod cli;
 mod docs;
+mod experiments;
 mod guards;
 mod http2;
 mod http_faults;

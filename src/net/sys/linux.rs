@@ -3,6 +3,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use rustix::net::SendFlags;
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
 };
@@ -14,7 +15,7 @@ use crate::net::Instant;
 
 /// Linux ignores a SYN when the accept queue is full.
 pub const CAN_BLACKHOLE: bool = true;
-pub const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
+pub const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL;
 
 pub fn new_socket(domain: Domain) -> io::Result<Socket> {
     let socket = Socket::new(domain, Type::STREAM.nonblocking(), None)?;
@@ -54,6 +55,11 @@ pub fn drop_packets(socket: &Socket, drop: bool) -> io::Result<()> {
 /// Some kernels want `CAP_NET_ADMIN` for a socket filter.
 pub fn can_drop_packets() -> bool {
     new_socket(Domain::IPV4).and_then(|socket| drop_packets(&socket, true)).is_ok()
+}
+
+/// For a child process: it is told to end even if tarpit is killed outright.
+pub fn end_with_parent() -> io::Result<()> {
+    Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?)
 }
 
 /// Wakes within microseconds of a deadline, where tokio's own timer rounds up to milliseconds.

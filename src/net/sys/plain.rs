@@ -2,6 +2,7 @@ use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use rustix::net::SendFlags;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::io::unix::AsyncFd;
 use tokio::time::Sleep;
@@ -10,7 +11,7 @@ use crate::net::Instant;
 
 pub const CAN_BLACKHOLE: bool = false;
 /// Rust programs ignore SIGPIPE.
-pub const SEND_FLAGS: i32 = 0;
+pub const SEND_FLAGS: SendFlags = SendFlags::empty();
 
 pub fn new_socket(domain: Domain) -> io::Result<Socket> {
     prepare(Socket::new(domain, Type::STREAM, None)?)
@@ -57,6 +58,10 @@ pub fn drop_packets(_: &Socket, _: bool) -> io::Result<()> {
 
 pub fn can_drop_packets() -> bool {
     false
+}
+
+pub fn end_with_parent() -> io::Result<()> {
+    Ok(())
 }
 
 /// tokio's own timer: never early, and up to two milliseconds late.

@@ -3,7 +3,7 @@
 use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
 use http::uri::{Authority, PathAndQuery};
-use http::{HeaderMap, HeaderValue, Method, Uri, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version};
 
 use crate::config::{Scheme, UpstreamConfig};
 
@@ -49,17 +49,18 @@ pub fn request_for_http2(head: &mut Parts, upstream: &UpstreamConfig) {
 
 /// Removes what describes an HTTP/1 connection and is forbidden in HTTP/2.
 pub fn strip_connection_headers(headers: &mut HeaderMap) {
-    let named: Vec<String> = tokens(headers, CONNECTION).map(str::to_owned).collect();
-    for name in named.iter().map(String::as_str).chain(["keep-alive", "proxy-connection"]) {
-        headers.remove(name);
-    }
-    for name in [CONNECTION, TRANSFER_ENCODING, UPGRADE, TE] {
-        headers.remove(name);
-    }
+    let is_named = |name: &&HeaderName| {
+        [CONNECTION, TRANSFER_ENCODING, UPGRADE, TE].contains(name)
+            || matches!(name.as_str(), "keep-alive" | "proxy-connection")
+    };
+    let mut names: Vec<HeaderName> = headers.keys().filter(is_named).cloned().collect();
+    let listed = tokens(headers, CONNECTION).filter(|token| !token.eq_ignore_ascii_case("keep-alive"));
+    names.extend(listed.filter_map(|token| token.parse::<HeaderName>().ok()));
+    names.into_iter().for_each(|name| drop(headers.remove(name)));
 }
 
 /// The items of a comma-separated header.
-pub fn tokens(headers: &HeaderMap, name: http::HeaderName) -> impl Iterator<Item = &str> {
+pub fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
     headers
         .get_all(name)
         .into_iter()
@@ -68,7 +69,7 @@ pub fn tokens(headers: &HeaderMap, name: http::HeaderName) -> impl Iterator<Item
         .map(str::trim)
 }
 
-pub fn lists(headers: &HeaderMap, name: http::HeaderName, token: &str) -> bool {
+pub fn lists(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
     tokens(headers, name).any(|listed| listed.eq_ignore_ascii_case(token))
 }
 

@@ -60,7 +60,7 @@ impl Link {
     pub async fn start(socket: Socket, upstream: &Arc<Upstream>, owner: &Rc<Upstreams>) -> Result<Link, Break> {
         let wire = Wire::new(socket, true);
         let handshake = Builder::new()
-            .preserve_header_case(true)
+            .preserve_header_case(!owner.multiplexed)
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
             .max_headers(MAX_HEADERS)
@@ -96,6 +96,7 @@ impl Link {
 
     pub fn idle_since(mut self, since: Option<Instant>) -> Link {
         self.0.idle_since = since;
+        self.0.wire.is_resting.set(self.is_ready());
         self
     }
 
@@ -105,6 +106,7 @@ impl Link {
 
     pub async fn send(mut self, head: Box<Parts>, body: Body, interim: Interim<'_>, owner: &Rc<Upstreams>) -> Sent {
         let (link, is_connect) = (&mut *self.0, head.method == Method::CONNECT);
+        link.wire.is_resting.set(false);
         let is_chunked = !body.is_end() && head.headers.contains_key(TRANSFER_ENCODING);
         if let Some(version) = link.answered_in {
             // After an HTTP/1.0 answer hyper speaks 1.0 too, and would drop a chunked body.
@@ -178,6 +180,8 @@ async fn drive(
 ) {
     let was_dropped = poll_fn(|cx| match Pin::new(&mut is_dropped).poll(cx) {
         Poll::Ready(_) => Poll::Ready(true),
+        // Finishing with a body wakes this task once more, for nothing.
+        Poll::Pending if wire.is_resting.get() && wire.socket.poll_readable(cx).is_pending() => Poll::Pending,
         Poll::Pending => {
             let polled = Pin::new(&mut connection).poll(cx).map(|_| false);
             wire.hold_upload_if_blocked(cx);

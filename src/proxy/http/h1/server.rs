@@ -40,6 +40,8 @@ pub async fn serve(caller: &Rc<Caller>) -> End {
         tunnel_lanes: Cell::default(),
     };
     let mut connection = Builder::new()
+        // We watch for the caller leaving. hyper would take a second read buffer to do it, for each request.
+        .half_close(true)
         .preserve_header_case(true)
         .auto_date_header(false)
         .max_headers(MAX_HEADERS)
@@ -96,7 +98,7 @@ pub async fn serve(caller: &Rc<Caller>) -> End {
 }
 
 impl Session {
-    /// hyper does not notice a caller leaving while a body or a pipelined request lies unread.
+    /// hyper notices a caller leaving only while it is waiting for more of a request.
     fn poll_caller_left(&self, cx: &mut Context<'_>) -> Poll<()> {
         let (socket, is_held) = (&self.wire.socket, self.upstreams.caller.holds.worst() != Hold::Free);
         match self.wire.awaits_input.get() {

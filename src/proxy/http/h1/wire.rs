@@ -20,6 +20,8 @@ pub struct Wire {
     pub broken: Cell<Option<Box<Break>>>,
     /// Set when a read has to wait, which means that hyper itself will see the peer leave.
     pub awaits_input: Cell<bool>,
+    /// Set while an upstream connection is between requests.
+    pub is_resting: Cell<bool>,
     /// A server may answer and close without reading the request, and the answer must not be lost to the failed write.
     reads_on_after_failed_write: bool,
     /// Goes out before hyper's next bytes.
@@ -39,6 +41,7 @@ impl Wire {
             socket,
             broken: Cell::default(),
             awaits_input: Cell::default(),
+            is_resting: Cell::default(),
             reads_on_after_failed_write: is_upstream,
             inserted: RefCell::default(),
             skips_continue: Cell::default(),

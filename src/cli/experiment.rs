@@ -1,0 +1,93 @@
+//! `tarpit experiment`
+
+use std::ffi::OsString;
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
+
+use tracing::level_filters::LevelFilter;
+
+use super::common::{self, TakenAdminPort, write_whole};
+use super::progress::Display;
+use super::signals::Stops;
+use super::{COULD_NOT_RUN, EXPECTATION_FAILED, Exit, print};
+use crate::config::Files;
+use crate::experiment::{Plan, Runner};
+use crate::report::{self, Status};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The experiment file
+    file: PathBuf,
+    /// An outside load driver, started once for each variant
+    #[arg(last = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Write a self-contained page with charts
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Write the figures and the verdict as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Write the expectations as JUnit test cases
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    #[command(flatten)]
+    common: common::Args,
+}
+
+pub async fn experiment(args: Args) -> Exit {
+    let plan = Plan::read(&args.file.display().to_string(), &Files::default().document(&args.file)?)?;
+    run(plan, &args.command, args.options).await
+}
+
+pub async fn run(plan: Plan, driver: &[OsString], options: Options) -> Exit {
+    let _log = options.common.logging.start(LevelFilter::WARN);
+    [&options.html, &options.json, &options.junit].into_iter().flatten().try_for_each(|path| check_writable(path))?;
+    let mut stops = Stops::listen()?;
+    let process = options.common.start(TakenAdminPort::PickAnother).await?;
+    let display = Display::start(&plan, process.admin_address(), !driver.is_empty());
+    let on_listening = || {
+        process.admin.is_ready.store(true, Relaxed);
+        process.write_ports_file().map(|()| process.variables())
+    };
+    let runner = Runner {
+        engine: process.engine(),
+        driver,
+        on_listening: &on_listening,
+        on_progress: &|progress| display.show(progress),
+    };
+    let report = runner.run(plan, async { _ = stops.next().await }).await?;
+    drop(display);
+
+    print(&report::terminal(&report, std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none()));
+    let texts = [
+        (&options.json, report::json(&report)),
+        (&options.junit, report::junit(&report)?),
+        (&options.html, report::html(&report)),
+    ];
+    // One report that cannot be written does not cost the others.
+    let written: Vec<_> =
+        texts.iter().filter_map(|(path, text)| Some(write_whole(path.as_ref()?, text.as_bytes()))).collect();
+    written.into_iter().collect::<Result<(), _>>()?;
+    Ok(match report.status {
+        Status::Passed => 0,
+        Status::Failed => EXPECTATION_FAILED,
+        Status::Invalid => COULD_NOT_RUN,
+    })
+}
+
+/// Found out now, and not after an hour's run.
+fn check_writable(path: &Path) -> Result<(), String> {
+    let tried = match path.metadata() {
+        Ok(existing) if existing.is_dir() => Err(std::io::ErrorKind::IsADirectory.into()),
+        Ok(existing) if !existing.is_file() => Ok(()),
+        _ => tempfile::tempfile_in(common::folder_of(path)).map(drop),
+    };
+    tried.map_err(|error| format!("cannot write {}: {error}", path.display()))
+}

@@ -1,0 +1,188 @@
+//! Conditions on what was measured, for `expect` and `abort_if`.
+
+use std::cmp::Ordering;
+use std::fmt;
+
+use super::plan::Variant;
+use crate::report::{Key, MEASURES, Subject, Unit};
+use crate::syntax::{Fields, Mistake, Node, unknown};
+use crate::units;
+
+/// Longer signs first, so that `<=` is not read as `<`.
+const SIGNS: [(&str, &[Ordering]); 7] = [
+    ("<=", &[Ordering::Less, Ordering::Equal]),
+    (">=", &[Ordering::Greater, Ordering::Equal]),
+    ("==", &[Ordering::Equal]),
+    ("!=", &[Ordering::Less, Ordering::Greater]),
+    ("<", &[Ordering::Less]),
+    (">", &[Ordering::Greater]),
+    ("=", &[Ordering::Equal]),
+];
+
+pub struct Condition {
+    /// Its index and name. `None` is the whole run.
+    pub phase: Option<(usize, String)>,
+    pub key: Key,
+    pub unit: Unit,
+    /// All must hold.
+    comparisons: Vec<Comparison>,
+    /// Conditions of one entry share this. To abort, all of them must hold.
+    pub entry: usize,
+}
+
+#[derive(Clone)]
+struct Comparison {
+    allowed: &'static [Ordering],
+    bound: f64,
+    written: String,
+}
+
+impl Condition {
+    /// As in "load browse success >= 99%".
+    pub fn comparison(&self) -> String {
+        let Key { subject, name, measure } = &self.key;
+        let comparisons: Vec<_> = self.comparisons.iter().map(|comparison| comparison.written.as_str()).collect();
+        format!("{} {name} {measure} {}", subject.word(), comparisons.join(" and "))
+    }
+
+    pub fn holds(&self, value: f64) -> bool {
+        // So that 7 of 100 equals 7%, although neither is exact in binary.
+        let rounded = |number: f64| (number * 1e9).round();
+        self.comparisons
+            .iter()
+            .all(|comparison| comparison.allowed.contains(&rounded(value).total_cmp(&rounded(comparison.bound))))
+    }
+}
+
+/// The conditions that concern the variant at `index`. Names are checked against all variants.
+pub fn read(list: Option<&Node>, variants: &[Variant], index: usize) -> Result<Vec<Condition>, Mistake> {
+    let mut keys = vec!["variant", "phase"];
+    keys.extend(Subject::ALL.map(Subject::word));
+    MEASURES.iter().for_each(|(_, measure, _)| keys.extend((!keys.contains(measure)).then_some(*measure)));
+    let mut conditions = Vec::new();
+    for (entry, node) in list.map_or(Ok(&[][..]), Node::list)?.iter().enumerate() {
+        let fields = node.fields(&keys)?;
+        let chosen = choose_variants(&fields, variants)?;
+        let scenario = &variants[index].scenario;
+        let phases: Vec<_> = scenario
+            .phases
+            .iter()
+            .enumerate()
+            .map(|(at, phase)| (phase.name.as_str(), Some((at, phase.name.clone()))))
+            .collect();
+        let phases = fields
+            .with("phase", |phase| phase.one_or_more(|phase| one_of(phase, "phase", &phases)))?
+            .unwrap_or(vec![None]);
+        let (subject, names) = choose_subject(&fields, node, &chosen)?;
+        let measures = read_measures(&fields, node, subject)?;
+        if !chosen.iter().any(|variant| std::ptr::eq(*variant, &variants[index])) {
+            continue;
+        }
+        for name in scenario.names(subject).filter(|name| names.contains(name)) {
+            for (phase, (measure, unit, comparisons)) in
+                phases.iter().flat_map(|phase| measures.iter().map(move |measure| (phase, measure)))
+            {
+                let (phase, comparisons) = (phase.clone(), comparisons.clone());
+                conditions.push(Condition { phase, key: subject.key(name, measure), unit: *unit, comparisons, entry });
+            }
+        }
+    }
+    Ok(conditions)
+}
+
+fn choose_variants<'a>(fields: &Fields, variants: &'a [Variant]) -> Result<Vec<&'a Variant>, Mistake> {
+    let names_of = |variant: &'a Variant| variant.aliases.iter().chain([&variant.name]).map(String::as_str);
+    let mut known: Vec<_> = variants.iter().flat_map(names_of).map(|name| (name, name)).collect();
+    known.sort();
+    known.dedup();
+    let wanted = fields.with("variant", |names| names.one_or_more(|name| one_of(name, "variant", &known)))?;
+    let is_wanted = |variant: &&'a Variant| {
+        wanted.as_ref().is_none_or(|wanted| names_of(variant).any(|name| wanted.contains(&name)))
+    };
+    Ok(variants.iter().filter(is_wanted).collect())
+}
+
+/// With no subject named, the entry is about every load.
+fn choose_subject<'a>(
+    fields: &Fields,
+    node: &Node,
+    variants: &[&'a Variant],
+) -> Result<(Subject, Vec<&'a str>), Mistake> {
+    let mut named = Subject::ALL.into_iter().filter_map(|subject| Some((subject, fields.get(subject.word())?)));
+    let known = |subject| {
+        let mut names: Vec<_> =
+            variants.iter().flat_map(|variant| variant.scenario.names(subject)).map(|name| (name, name)).collect();
+        names.sort();
+        names.dedup();
+        names
+    };
+    match (named.next(), named.next()) {
+        (Some((first, _)), Some((second, _))) => {
+            Err(fields
+                .mistake(second.word(), format!("give the {} and the {} an entry each", first.word(), second.word())))
+        }
+        (Some((subject, names)), None) => {
+            Ok((subject, names.one_or_more(|name| one_of(name, subject.word(), &known(subject)))?))
+        }
+        _ if known(Subject::Load).is_empty() => Err(node.mistake("say what this is about, as in `proxy: inventory`")),
+        _ => Ok((Subject::Load, known(Subject::Load).into_iter().map(|(name, _)| name).collect())),
+    }
+}
+
+type Measure = (&'static str, Unit, Vec<Comparison>);
+
+fn read_measures(fields: &Fields, node: &Node, subject: Subject) -> Result<Vec<Measure>, Mistake> {
+    let own: Vec<_> = subject.measures().map(|(measure, _)| measure).collect();
+    let foreign: Vec<_> =
+        MEASURES.iter().map(|(_, measure, _)| *measure).filter(|measure| !own.contains(measure)).collect();
+    fields.forbid(&foreign, &format!("is not measured for a {}: use one of {}", subject.word(), own.join(", ")))?;
+    let mut measures = Vec::new();
+    for (measure, unit) in subject.measures() {
+        let comparisons =
+            fields.with(measure, |node| node.one_or_more(|node| node.read(|text| read_comparison(text, unit))))?;
+        measures.extend(comparisons.map(|comparisons| (measure, unit, comparisons)));
+    }
+    if measures.is_empty() {
+        return Err(node.mistake(format!("this has nothing to compare: add one of {}", own.join(", "))));
+    }
+    Ok(measures)
+}
+
+fn read_comparison(text: &str, unit: Unit) -> Result<Comparison, String> {
+    let text = text.trim().replace('≤', "<=").replace('≥', ">=");
+    let signed = SIGNS.iter().find_map(|(sign, allowed)| Some((*sign, *allowed, text.strip_prefix(sign)?.trim())));
+    let (sign, allowed, quantity) = match signed {
+        Some(signed) => signed,
+        // A count can be meant exactly, and so can all or nothing.
+        None if unit == Unit::Count || matches!(text.replace(' ', "").as_str(), "0%" | "100%") => {
+            ("=", &[Ordering::Equal][..], text.as_str())
+        }
+        None => return Err(format!("`{text}` needs a comparison: write \"< {text}\" or \">= {text}\", in quotes")),
+    };
+    let number = || {
+        quantity
+            .parse()
+            .ok()
+            .filter(|number: &f64| number.is_finite())
+            .ok_or_else(|| format!("`{quantity}` is not a number"))
+    };
+    let bound = match unit {
+        Unit::Count | Unit::Number => number()?,
+        Unit::Share => units::share(quantity)?,
+        Unit::Milliseconds => units::duration(quantity)?.as_secs_f64() * 1e3,
+        Unit::PerSecond => number().or_else(|_| units::frequency(quantity))?,
+    };
+    Ok(Comparison { allowed, bound, written: format!("{sign} {quantity}") })
+}
+
+fn one_of<T: Clone>(node: &Node, what: &str, known: &[(&str, T)]) -> Result<T, Mistake> {
+    let word = node.text()?.trim();
+    let found = known.iter().find(|(name, _)| *name == word).map(|(_, value)| value.clone());
+    found.ok_or_else(|| node.mistake(unknown(what, word, known.iter().map(|(name, _)| *name))))
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.phase.as_ref().map_or("whole run", |(_, name)| name), self.comparison())
+    }
+}

@@ -1,0 +1,24 @@
+//! Experiments: phases of faults under load, run afresh for each variant, measured and judged.
+//!
+//! Everything runs over real sockets. The load and the stand-in services each have a thread of their own, apart from
+//! the proxies' workers and from this module's control of the phases.
+
+mod client;
+mod conductor;
+mod expect;
+mod load;
+mod meters;
+mod plan;
+mod process;
+mod runner;
+mod sampler;
+mod scenario;
+mod service;
+mod target;
+mod timeline;
+mod verdict;
+mod watch;
+
+pub use conductor::Progress;
+pub use plan::Plan;
+pub use runner::Runner;

@@ -1,0 +1,192 @@
+//! Runs the variants one after another. Whatever ends a run, its faults are lifted, its programs are ended, and what
+//! was measured is reported.
+
+use std::ffi::OsString;
+use std::net::Ipv4Addr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use rustix::process::Signal;
+use tokio::process::Command;
+
+use super::conductor::{Conductor, Progress};
+use super::load::{self, Ledger};
+use super::meters::Meters;
+use super::plan::{Plan, Variant};
+use super::sampler::{Sampler, Sources};
+use super::scenario::Scenario;
+use super::service::{self, Running};
+use super::target::Addresses;
+use super::verdict::{self, Cut, Findings};
+use crate::config::{Config, ProxyConfig};
+use crate::net::{Child, Instant, Port, descriptors, timer};
+use crate::proxy::{Engine, Workers};
+use crate::report::Report;
+
+/// From when all is ready until the first phase, for the load's thread to get going.
+const LEAD_TIME: Duration = Duration::from_millis(20);
+/// For a program to end once asked to.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+type Variables = Vec<(String, String)>;
+
+pub struct Runner<'a> {
+    pub engine: &'a Engine,
+    /// An outside load driver and its arguments, or nothing.
+    pub driver: &'a [OsString],
+    /// Called when a variant's proxies listen. Returns variables for the programs that are started.
+    pub on_listening: &'a dyn Fn() -> Result<Variables, String>,
+    pub on_progress: &'a dyn Fn(Progress),
+}
+
+/// What a variant has started. The threads end when this is dropped, and their connections with them.
+#[derive(Default)]
+struct Started {
+    threads: Vec<Workers>,
+    processes: Vec<(String, Child)>,
+    driver: Option<Child>,
+}
+
+impl Runner<'_> {
+    /// `interrupted` resolves when the user asks to stop.
+    pub async fn run(
+        &self,
+        mut plan: Plan,
+        interrupted: impl Future<Output = ()>,
+    ) -> Result<Report, Box<dyn std::error::Error>> {
+        let lateness = self.engine.metrics.timer_lateness();
+        timer::start(move |late| lateness.observe(late.as_secs_f64()))?;
+        let (meters, mut findings) = (Meters::new(&self.engine.metrics)?, Findings::new(self.engine.seed(plan.seed)));
+        let mut interrupted = std::pin::pin!(interrupted);
+        for variant in &mut plan.variants {
+            let (mut started, refusals) = (Started::default(), descriptors::refusals());
+            let ran = self.run_variant(variant, &meters, &mut started, &mut findings, interrupted.as_mut()).await;
+            if descriptors::refusals() > refusals {
+                findings.invalid(
+                    &variant.name,
+                    "tarpit ran out of descriptors, which is a fault that no rule asked for: raise `ulimit -n`",
+                );
+            }
+            for (name, child) in &mut started.processes {
+                let status = child.ended_within(Duration::ZERO).await;
+                findings.notes.extend(status.map(|status| {
+                    format!("In {}, the process `{name}` ended by itself, with status {status}.", variant.name)
+                }));
+            }
+            self.clean_up(started).await?;
+            meters.clear();
+            if let Err(cut) = ran {
+                findings.cut = Some((variant.name.clone(), cut));
+                break;
+            }
+        }
+        Ok(verdict::judge(&plan, findings))
+    }
+
+    async fn run_variant(
+        &self,
+        variant: &mut Variant,
+        meters: &Meters,
+        started: &mut Started,
+        findings: &mut Findings,
+        mut interrupted: Pin<&mut impl Future<Output = ()>>,
+    ) -> Result<(), Cut> {
+        let (ports, at_rest, configs) = configure(&mut variant.scenario, findings.seed)?;
+        let scenario = &variant.scenario;
+        self.engine.apply(at_rest).await?;
+        let variables = (self.on_listening)()?;
+        let addresses: Addresses =
+            self.engine.proxies().iter().map(|proxy| (proxy.name.clone(), proxy.setup().address)).collect();
+        let services = self.start_services(scenario, ports, &addresses, findings.seed, started).await?;
+        for process in &scenario.processes {
+            started
+                .processes
+                .push((process.name.clone(), unless(interrupted.as_mut(), process.start(&variables)).await?));
+        }
+
+        let thread = Workers::start("load", 1, &self.engine.metrics).await.map_err(|error| error.to_string())?;
+        let mut bounds = vec![Instant::now() + LEAD_TIME];
+        scenario.phases.iter().for_each(|phase| bounds.push(bounds[bounds.len() - 1] + phase.length));
+        let ledgers: Vec<_> =
+            scenario.loads.iter().map(|load| Arc::new(Mutex::new(Ledger::new(load, &bounds)))).collect();
+        for (load, ledger) in scenario.loads.iter().cloned().zip(ledgers.iter().cloned()) {
+            let (meter, addresses, seed) = (meters.load(&load.name), addresses.clone(), findings.seed);
+            thread.on_next(move || load::generate(load, ledger, meter, &addresses, seed));
+        }
+        started.threads.push(thread);
+
+        let watches = scenario.watches.iter().map(|_| Default::default()).collect();
+        let sampler =
+            Sampler::new(Sources { engine: self.engine, meters, scenario, ledgers, services, watches }, bounds[0]);
+        let driver = self.driver.split_first().map(|(program, arguments)| {
+            let mut command = Command::new(program);
+            command.args(arguments).envs(variables).env("TARPIT_VARIANT", &variant.name);
+            command
+        });
+        let mut conductor = Conductor::new(variant, sampler, bounds, self.on_progress);
+        let ran = unless(interrupted, conductor.run(configs, driver, &mut started.driver)).await;
+        conductor.conclude(findings);
+        ran
+    }
+
+    async fn start_services(
+        &self,
+        scenario: &Scenario,
+        ports: Vec<Port>,
+        addresses: &Addresses,
+        seed: u64,
+        started: &mut Started,
+    ) -> Result<Vec<Arc<Running>>, String> {
+        let running: Vec<_> = scenario.services.iter().map(Running::new).collect();
+        let (services, shared, addresses) = (scenario.services.clone(), running.clone(), addresses.clone());
+        let thread = Workers::start("services", 1, &self.engine.metrics).await.map_err(|error| error.to_string())?;
+        let serving = thread.run(move || service::serve(services, shared, ports, &addresses, seed)).await;
+        started.threads.push(thread);
+        serving.transpose().map(|_| running).map_err(|error| error.to_string())
+    }
+
+    /// The load and the stand-ins go first, so that lifting the faults does not set off the requests that they had left hanging.
+    async fn clean_up(&self, Started { threads, processes, driver }: Started) -> Result<(), String> {
+        drop(threads);
+        self.engine.wait_for_connections(Duration::from_millis(50)).await;
+        self.engine.lift_all().await;
+        let driver = driver.map(|driver| driver.stop(Signal::INT, PATIENCE));
+        join_all(driver.into_iter().chain(processes.into_iter().map(|(_, child)| child.stop(Signal::TERM, PATIENCE))))
+            .await;
+        self.engine.wait_for_connections(Duration::from_millis(200)).await;
+        self.engine.apply(Config::default()).await
+    }
+}
+
+async fn unless<T, E: Into<Cut>>(
+    interrupted: Pin<&mut impl Future<Output = ()>>,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, Cut> {
+    tokio::select! {
+        biased;
+        () = interrupted => Err(Cut::Interrupted),
+        done = work => done.map_err(Into::into),
+    }
+}
+
+/// Binds a port for each stand-in, and takes the proxies out of the scenario: at rest, and for each phase.
+fn configure(scenario: &mut Scenario, seed: u64) -> Result<(Vec<Port>, Config, Vec<Config>), String> {
+    let ports: Result<Vec<_>, _> =
+        scenario.services.iter().map(|_| Port::listen((Ipv4Addr::LOCALHOST, 0).into())).collect();
+    let ports = ports.map_err(|error| format!("a stand-in cannot listen: {error}"))?;
+    let config = |proxies: &mut Vec<ProxyConfig>| {
+        // The stand-ins' proxies come last, in their order.
+        proxies
+            .iter_mut()
+            .rev()
+            .zip(ports.iter().rev())
+            .for_each(|(proxy, port)| proxy.upstream.endpoint.port = port.address().port());
+        Config { seed: Some(seed), proxies: std::mem::take(proxies), hash: "experiment".into() }
+    };
+    let (at_rest, phases) =
+        (config(&mut scenario.at_rest), scenario.phases.iter_mut().map(|phase| config(&mut phase.proxies)).collect());
+    Ok((ports, at_rest, phases))
+}

@@ -1,0 +1,281 @@
+//! Reads every part of a running variant a few times a second, and keeps the figures of each phase.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::load::{Ledger, Tally};
+use super::meters::Meters;
+use super::scenario::Scenario;
+use super::service::Running;
+use super::target::Place;
+use super::timeline::Timeline;
+use super::watch::Samples;
+use crate::fault::Switch;
+use crate::net::Instant;
+use crate::proxy::Engine;
+use crate::report::{Figures, Key, Subject};
+
+pub const TICK: Duration = Duration::from_millis(250);
+/// A longer run gets wider steps in its charts, not more of them.
+const MAX_POINTS: u32 = 500;
+/// `abort_if` judges rates, shares and latency over this much of the recent past, and only from enough requests.
+const RECENT: Duration = Duration::from_secs(2);
+const MIN_RECENT_REQUESTS: u64 = 5;
+
+/// The running parts of a variant, in the order of its scenario.
+pub struct Sources<'a> {
+    pub engine: &'a Engine,
+    pub meters: &'a Meters,
+    pub scenario: &'a Scenario,
+    pub ledgers: Vec<Arc<Mutex<Ledger>>>,
+    pub services: Vec<Arc<Running>>,
+    pub watches: Vec<Rc<RefCell<Samples>>>,
+}
+
+pub struct Sampler<'a> {
+    pub sources: Sources<'a>,
+    start: Instant,
+    last_tick: Instant,
+    /// Each phase's, and then the whole run's.
+    figures: Vec<Figures>,
+    /// What each counter read at the last tick, by its key and its proxy.
+    counted: BTreeMap<(Key, String), u64>,
+    /// With how often each had fired. A rule that is armed again is a new switch.
+    rules: HashMap<*const Switch, (Arc<Switch>, u64)>,
+    /// For each tick: when it began, and what ended during it for each load.
+    recent: VecDeque<(Instant, Vec<Tally>)>,
+    point: Point,
+    pub timeline: Timeline,
+}
+
+/// The part of the timeline that is being gathered.
+struct Point {
+    since: Instant,
+    loads: Vec<Tally>,
+    /// The highest of each level.
+    levels: Vec<(Key, Option<f64>)>,
+    good_by_proxy: BTreeMap<String, u64>,
+}
+
+impl<'a> Sampler<'a> {
+    pub fn new(sources: Sources<'a>, start: Instant) -> Self {
+        let figures = || vec![Figures::new(); sources.scenario.phases.len() + 1];
+        let point = || Point::new(start, sources.ledgers.len());
+        let (counted, rules, recent) = Default::default();
+        let mut sampler = Sampler {
+            figures: figures(),
+            point: point(),
+            start,
+            last_tick: start,
+            counted,
+            rules,
+            recent,
+            timeline: Timeline::default(),
+            sources,
+        };
+        // The proxies' counters run on from earlier variants and from start-up, so this reading only sets their zero.
+        sampler.read_proxies(0);
+        sampler.figures.iter_mut().for_each(Figures::clear);
+        sampler.point.good_by_proxy.clear();
+        sampler
+    }
+
+    /// Adds what has happened since the last tick to `phase`.
+    pub fn tick(&mut self, phase: usize) {
+        let now = Instant::now();
+        self.read_loads(now);
+        self.read_services(phase);
+        self.read_proxies(phase);
+        self.read_rules_and_guards(phase);
+        self.read_watches(phase);
+        self.last_tick = now;
+
+        let length = self.sources.scenario.duration();
+        // Ticks jitter, and a phase may end between two, so a point is due a little before its full width.
+        if now - self.point.since >= (length / MAX_POINTS).max(TICK).mul_f64(0.8)
+            && self.point.since + TICK / 2 < self.start + length
+        {
+            self.add_point(now);
+        }
+    }
+
+    /// The figures of a phase or of the whole run, as far as it had got at `now`.
+    pub fn figures(&self, phase: Option<usize>, now: Instant) -> Figures {
+        let mut figures = self.figures[phase.unwrap_or(self.figures.len() - 1)].clone();
+        self.sources.ledgers.iter().for_each(|ledger| ledger.lock().add_figures(phase, now, &mut figures));
+        for proxy in self.sources.scenario.names(Subject::Proxy) {
+            let figure = |measure| figures.get(&Subject::Proxy.key(proxy, measure)).copied().unwrap_or(0.0);
+            if let (ok, requests @ 1.0..) = (figure("ok"), figure("requests")) {
+                figures.insert(Subject::Proxy.key(proxy, "success"), ok / requests);
+            }
+        }
+        figures
+    }
+
+    /// Like [`Sampler::figures`], but a load's rates, share of successes and latency are those of the last seconds.
+    pub fn figures_lately(&self, phase: Option<usize>) -> Figures {
+        let mut figures = self.figures(phase, self.last_tick);
+        let span = self.recent.front().map(|(since, _)| self.last_tick - *since).filter(|span| *span >= RECENT - TICK);
+        for (name, tally) in self.sources.scenario.names(Subject::Load).zip(self.recent_tallies()) {
+            let per_second = |count: u64| span.map(|span| count as f64 / span.as_secs_f64());
+            let quality = tally
+                .quality()
+                .map(|(measure, value)| (measure, value.filter(|_| tally.ok + tally.failed >= MIN_RECENT_REQUESTS)));
+            for (measure, value) in quality
+                .into_iter()
+                .chain([("goodput", per_second(tally.ok)), ("throughput", per_second(tally.ok + tally.failed))])
+            {
+                match value {
+                    Some(value) => figures.insert(Subject::Load.key(name, measure), value),
+                    None => figures.remove(&Subject::Load.key(name, measure)),
+                };
+            }
+        }
+        figures
+    }
+
+    /// What ended in the last seconds, for each load.
+    fn recent_tallies(&self) -> Vec<Tally> {
+        let mut sums = vec![Tally::default(); self.sources.ledgers.len()];
+        self.recent.iter().for_each(|(_, tick)| sums.iter_mut().zip(tick).for_each(|(sum, tally)| sum.add(tally)));
+        sums
+    }
+
+    fn read_loads(&mut self, now: Instant) {
+        let mut tick = Vec::new();
+        for (ledger, load) in self.sources.ledgers.iter().zip(&self.sources.scenario.loads) {
+            let mut ledger = ledger.lock();
+            self.sources.meters.in_flight.with_label_values(&[&load.name]).set(ledger.in_flight() as i64);
+            tick.push(ledger.take_recent());
+        }
+        self.point.loads.iter_mut().zip(&tick).for_each(|(sum, tally)| sum.add(tally));
+        self.recent.push_back((self.last_tick, tick));
+        while self.recent.pop_front_if(|(since, _)| now - *since > RECENT + TICK / 2).is_some() {}
+    }
+
+    fn read_services(&mut self, phase: usize) {
+        for (service, running) in self.sources.scenario.services.iter().zip(self.sources.services.clone()) {
+            let (key, meters) = (|measure| Subject::Service.key(&service.name, measure), self.sources.meters);
+            let [(busy, queue), (busy_peak, queue_peak)] = running.pool.take_usage();
+            for (gauge, value) in [(&meters.workers, service.workers), (&meters.busy, busy), (&meters.queue, queue)] {
+                gauge.with_label_values(&[&service.name]).set(value as i64);
+            }
+            for (level, measure, peak) in [("busy", "busy_peak", busy_peak), ("queue", "queue_peak", queue_peak)] {
+                self.fold(phase, key(measure), peak as f64, f64::max);
+                self.point.raise(key(level), Some(peak as f64));
+            }
+            self.count(phase, key("messages"), "", running.messages.load(Relaxed));
+            self.count(phase, key("rejected"), "", running.rejected.load(Relaxed));
+        }
+    }
+
+    fn read_proxies(&mut self, phase: usize) {
+        let (engine, scenario) = (self.sources.engine, self.sources.scenario);
+        let running = engine.proxies();
+        for proxy in scenario.names(Subject::Proxy).filter_map(|name| running.iter().find(|proxy| proxy.name == name)) {
+            let (key, totals) =
+                (|measure| Subject::Proxy.key(&proxy.name, measure), engine.metrics.totals(&proxy.name));
+            self.count(phase, key("requests"), "", totals.by_outcome.values().sum());
+            let good = self.count(phase, key("ok"), "", totals.good);
+            *self.point.good_by_proxy.entry(proxy.name.clone()).or_default() += good;
+            let peak = proxy.meter.in_flight.take().1 as f64;
+            self.fold(phase, key("in_flight_peak"), peak, f64::max);
+            self.point.raise(key("in_flight"), Some(peak));
+            // A load that gives up is the victim of the timers under test, not one of them.
+            let faces_load = scenario
+                .loads
+                .iter()
+                .any(|load| matches!(&load.target.place, Place::Proxy(name) if *name == proxy.name));
+            let abandoned = if faces_load { 0 } else { proxy.meter.abandoned_slow.load(Relaxed) };
+            self.count(phase, key("wrongly_aborted"), "", proxy.meter.timed_out_slow.load(Relaxed) + abandoned);
+        }
+    }
+
+    /// Also to be called just after a change, so that a guard's count starts before it can act.
+    pub fn read_rules_and_guards(&mut self, phase: usize) {
+        let scenario = self.sources.scenario;
+        let nothing = scenario.names(Subject::Rule).map(|name| Subject::Rule.key(name, "fired"));
+        nothing
+            .chain(scenario.names(Subject::Guard).map(|name| Subject::Guard.key(name, "actions")))
+            .for_each(|key| self.fold(phase, key, 0.0, f64::max));
+        for proxy in self.sources.engine.proxies().iter() {
+            let setup = proxy.setup();
+            for armed in setup.rules.all() {
+                self.rules.entry(Arc::as_ptr(&armed.switch)).or_insert((armed.switch.clone(), 0));
+            }
+            for posted in setup.guards.iter() {
+                let (key, total) = (Subject::Guard.key(&posted.guard.name, "actions"), posted.meter.total());
+                self.counted.entry((key.clone(), proxy.name.clone())).or_insert(total);
+                self.count(phase, key, &proxy.name, total);
+            }
+        }
+        let news = |(switch, seen): &mut (Arc<Switch>, u64)| {
+            let before = std::mem::replace(seen, switch.fired());
+            (Subject::Rule.key(&switch.name, "fired"), (*seen - before) as f64)
+        };
+        for (key, fired) in self.rules.values_mut().map(news).collect::<Vec<_>>() {
+            self.fold(phase, key, fired, |sum, more| sum + more);
+        }
+    }
+
+    fn read_watches(&mut self, phase: usize) {
+        for (watch, samples) in self.sources.scenario.watches.iter().zip(self.sources.watches.clone()) {
+            let key = |measure| Subject::Watch.key(&watch.name, measure);
+            self.point.raise(key("value"), None);
+            for value in samples.borrow_mut().values.drain(..) {
+                self.fold(phase, key("min"), value, f64::min);
+                self.fold(phase, key("max"), value, f64::max);
+                self.fold(phase, key("last"), value, |_, newer| newer);
+                self.point.raise(key("value"), Some(value));
+            }
+        }
+    }
+
+    /// Adds how much a counter has grown, and returns that.
+    fn count(&mut self, phase: usize, key: Key, proxy: &str, total: u64) -> u64 {
+        let grown = total.saturating_sub(self.counted.insert((key.clone(), proxy.to_owned()), total).unwrap_or(0));
+        self.fold(phase, key, grown as f64, |sum, more| sum + more);
+        grown
+    }
+
+    fn fold(&mut self, phase: usize, key: Key, value: f64, with: fn(f64, f64) -> f64) {
+        for at in [phase, self.figures.len() - 1] {
+            self.figures[at].entry(key.clone()).and_modify(|so_far| *so_far = with(*so_far, value)).or_insert(value);
+        }
+    }
+
+    fn add_point(&mut self, now: Instant) {
+        let point = std::mem::replace(&mut self.point, Point::new(now, self.sources.ledgers.len()));
+        let per_second = |count: u64| Some(count as f64 / (now - point.since).as_secs_f64());
+        let loads = self.sources.scenario.names(Subject::Load).zip(&point.loads).flat_map(|(name, tally)| {
+            [
+                (Subject::Load.key(name, "goodput"), per_second(tally.ok)),
+                (Subject::Load.key(name, "p99"), tally.percentile(0.99)),
+            ]
+        });
+        let proxies =
+            point.good_by_proxy.iter().map(|(name, good)| (Subject::Proxy.key(name, "goodput"), per_second(*good)));
+        // Drawn at its middle, so that it lies within the phase that it describes.
+        let middle = ((point.since - self.start) + (now - self.start)).as_millis() as f64 / 2e3;
+        self.timeline.add(middle, loads.chain(point.levels.iter().cloned()).chain(proxies));
+    }
+}
+
+impl Point {
+    fn new(since: Instant, loads: usize) -> Point {
+        Point { since, loads: vec![Tally::default(); loads], levels: Vec::new(), good_by_proxy: BTreeMap::new() }
+    }
+
+    fn raise(&mut self, key: Key, value: Option<f64>) {
+        match self.levels.iter_mut().find(|(known, _)| *known == key) {
+            Some((_, highest)) => *highest = highest.iter().copied().chain(value).reduce(f64::max),
+            None => self.levels.push((key, value)),
+        }
+    }
+}

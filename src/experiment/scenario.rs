@@ -1,0 +1,134 @@
+//! One variant of an experiment: what runs, and what each phase does to it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::load::Load;
+use super::process::Process;
+use super::service::{self, Service};
+use super::target::Known;
+use super::watch::Watch;
+use crate::config::{Config, Files, ProxyConfig};
+use crate::report::Subject;
+use crate::rule::read_name;
+use crate::syntax::{Mistake, Node, unknown};
+use crate::units;
+
+const MAX_PHASES: usize = 100;
+
+pub struct Scenario {
+    pub services: Arc<[Service]>,
+    pub processes: Vec<Process>,
+    pub loads: Vec<Arc<Load>>,
+    pub watches: Vec<Watch>,
+    /// The proxies without any rule or guard, for while the rest starts.
+    pub at_rest: Vec<ProxyConfig>,
+    pub phases: Vec<Phase>,
+    /// Everything that can be measured, in the order of the file.
+    pub subjects: Vec<(Subject, String)>,
+    /// The rules that ought to fire.
+    pub rules: Vec<String>,
+}
+
+pub struct Phase {
+    pub name: String,
+    pub length: Duration,
+    pub proxies: Vec<ProxyConfig>,
+}
+
+impl Scenario {
+    /// `variant` may add rules and guards.
+    pub fn read(document: &Node, variant: Option<&Node>, files: &mut Files) -> Result<Scenario, Mistake> {
+        let section = |key| document.get(key).map_or(Ok(&[][..]), Node::entries);
+        let mut proxies = section("proxies")?.to_vec();
+        for (name, service) in section("services")? {
+            proxies.push((name.clone(), service::proxy_for(service)?));
+        }
+        if proxies.is_empty() {
+            return Err(document.mistake("there is nothing to experiment on: add `services` or `proxies`"));
+        }
+        let mut at_rest = Config::read_proxies(&proxies, files)?;
+        at_rest.iter_mut().for_each(|proxy| (proxy.rules, proxy.guards) = Default::default());
+        let known = Known::new(&at_rest, section("services")?)?;
+
+        let services = Service::read_all(section("services")?, &known, files)?;
+        let loads = section("load")?.iter().map(|(name, load)| Load::read(name, load, &known, files).map(Arc::new));
+        let loads: Vec<_> = loads.collect::<Result<_, _>>()?;
+        let processes = section("processes")?.iter().map(|(name, process)| Process::read(name, process, files));
+        let processes = processes.collect::<Result<_, _>>()?;
+        let watches = section("watch")?.iter().map(|(name, watch)| Watch::read(name, watch, files));
+        let watches: Vec<_> = watches.collect::<Result<_, _>>()?;
+
+        for additions in std::iter::once(document).chain(variant) {
+            proxies = with_additions(proxies, additions)?;
+        }
+        let phases = read_phases(document, &proxies, files)?;
+
+        let in_phases = || phases.iter().flat_map(|phase| &phase.proxies);
+        let rules = || in_phases().flat_map(|proxy| &proxy.rules);
+        let named = (loads.iter().map(|load| (Subject::Load, load.name.clone())))
+            .chain(services.iter().map(|service| (Subject::Service, service.name.clone())))
+            .chain(at_rest.iter().map(|proxy| (Subject::Proxy, proxy.name.clone())))
+            .chain(rules().map(|rule| (Subject::Rule, rule.name.to_string())))
+            .chain(in_phases().flat_map(|proxy| &proxy.guards).map(|guard| (Subject::Guard, guard.name.to_string())))
+            .chain(watches.iter().map(|watch| (Subject::Watch, watch.name.clone())));
+        let mut seen = std::collections::BTreeSet::new();
+        let subjects = named.filter(|subject| seen.insert(subject.clone())).collect();
+        let rules = rules().filter(|rule| !rule.is_on_request()).map(|rule| rule.name.to_string()).collect();
+        Ok(Scenario { services: services.into(), processes, loads, watches, at_rest, phases, subjects, rules })
+    }
+
+    pub fn duration(&self) -> Duration {
+        self.phases.iter().map(|phase| phase.length).sum()
+    }
+
+    pub fn names(&self, subject: Subject) -> impl Iterator<Item = &str> + Clone {
+        self.subjects.iter().filter(move |(of, _)| *of == subject).map(|(_, name)| name.as_str())
+    }
+}
+
+fn read_phases(document: &Node, proxies: &[(Node, Node)], files: &mut Files) -> Result<Vec<Phase>, Mistake> {
+    let nodes = document.get("phases").map_or(Ok(&[][..]), Node::list)?;
+    if let Some(extra) = nodes.get(MAX_PHASES) {
+        return Err(extra.mistake(format!("an experiment takes at most {MAX_PHASES} phases")));
+    }
+    let mut phases = Vec::<Phase>::new();
+    for node in nodes {
+        let fields = node.fields(&["name", "for", "rules", "guards"])?;
+        let name = fields.require("name", "outage")?.read(read_name)?;
+        if phases.iter().any(|phase| phase.name == name) {
+            return Err(fields.mistake("name", format!("two phases are named `{name}`: rename one")));
+        }
+        let length = fields.require("for", "10s")?.read(units::period)?;
+        phases.push(Phase {
+            name,
+            length,
+            proxies: Config::read_proxies(&with_additions(proxies.to_vec(), node)?, files)?,
+        });
+    }
+    if phases.is_empty() {
+        return Err(document
+            .get("phases")
+            .unwrap_or(document)
+            .mistake("there is no phase: add `phases: [{ name: steady, for: 10s }]`"));
+    }
+    Ok(phases)
+}
+
+/// Appends the `rules` and `guards` that `additions` lists under the names of proxies.
+fn with_additions(mut proxies: Vec<(Node, Node)>, additions: &Node) -> Result<Vec<(Node, Node)>, Mistake> {
+    for key in ["rules", "guards"] {
+        for (name, more) in additions.get(key).map_or(Ok(&[][..]), Node::entries)? {
+            let names = proxies.iter().map(|(name, _)| name.text().unwrap_or_default().trim());
+            let wanted = name.text()?.trim();
+            let at = names
+                .clone()
+                .position(|known| known == wanted)
+                .ok_or_else(|| name.mistake(unknown("service or proxy", wanted, names)))?;
+            let proxy = &mut proxies[at].1;
+            let items = [proxy.get(key).map_or(Ok(&[][..]), Node::list)?, more.list()?].concat();
+            *proxy = proxy.with(key, Node::list_of(more.origin(), items));
+        }
+    }
+    Ok(proxies)
+}

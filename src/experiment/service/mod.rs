@@ -1,0 +1,213 @@
+//! Stand-in services: real HTTP servers on loopback, with a bounded pool of workers and routes made of steps.
+
+mod job;
+mod server;
+
+use std::time::Duration;
+
+use http::StatusCode;
+pub use server::{Running, serve};
+
+use super::target::{Known, Place, Target, read_path};
+use crate::config::Files;
+use crate::fault::{Latency, read_status};
+use crate::pool::Pool;
+use crate::rule::read_name;
+use crate::syntax::{Mistake, Node};
+use crate::units;
+
+const KEYS: [&str; 7] = ["workers", "queue", "routes", "listen", "rules", "guards", "envoy_headers"];
+const STEPS: [&str; 7] = ["work", "call", "parallel", "async", "send", "local", "reply"];
+const DEFAULT_WORKERS: u64 = 1_000;
+const MAX_CHUNKS: u64 = 100_000;
+/// How deep `local` steps may nest.
+const MAX_NESTING: usize = 32;
+
+pub struct Service {
+    pub name: String,
+    pub workers: u64,
+    queue: u64,
+    routes: Vec<Route>,
+    /// All that its steps call.
+    targets: Vec<Target>,
+}
+
+struct Route {
+    path: String,
+    steps: Vec<Step>,
+}
+
+enum Step {
+    Work(Latency),
+    /// All at once, while the worker waits.
+    Call(Calls),
+    /// All at once, and the worker is freed. Each reply queues for one again.
+    Async(Calls),
+    /// Nobody waits for the answer.
+    Send(Calls),
+    /// The steps of a service's route, on this worker.
+    Local(usize, usize),
+    Reply {
+        status: StatusCode,
+        size: u64,
+        chunks: u64,
+        gap: Duration,
+    },
+}
+
+struct Calls {
+    /// Indices into the service's targets.
+    to: Vec<usize>,
+    timeout: Option<Duration>,
+    handling: Option<Handling>,
+}
+
+/// The work that a reply causes.
+enum Handling {
+    Each(Duration),
+    BytesPerSecond(u64),
+}
+
+impl Service {
+    pub fn read_all(nodes: &[(Node, Node)], known: &Known, files: &mut Files) -> Result<Vec<Service>, Mistake> {
+        let services: Vec<_> =
+            nodes.iter().map(|(name, node)| Service::read(name, node, known, files)).collect::<Result<_, _>>()?;
+        let mut depths = std::collections::HashMap::new();
+        for (index, (name, _)) in nodes.iter().enumerate() {
+            let endless = (0..services[index].routes.len())
+                .find(|&route| nesting(&services, (index, route), 0, &mut depths).is_none());
+            if let Some(route) = endless {
+                let path = &services[index].routes[route].path;
+                return Err(name.mistake(format!(
+                    "the `local` steps of {path} run in a circle, or over {MAX_NESTING} deep: use `call`"
+                )));
+            }
+        }
+        Ok(services)
+    }
+
+    fn read(name: &Node, node: &Node, known: &Known, files: &mut Files) -> Result<Service, Mistake> {
+        let fields = node.fields(&KEYS)?;
+        let mut service = Service {
+            name: name.read(read_name)?,
+            workers: fields.read("workers", Pool::read_size)?.unwrap_or(DEFAULT_WORKERS),
+            queue: fields.read("queue", units::whole)?.unwrap_or(Pool::DEFAULT_QUEUE),
+            routes: Vec::new(),
+            targets: Vec::new(),
+        };
+        for (path, steps) in fields.require("routes", "{ /stock: [{ work: 20ms }] }")?.entries()? {
+            let steps =
+                steps.list()?.iter().map(|step| service.read_step(step, known, files)).collect::<Result<_, _>>()?;
+            service.routes.push(Route { path: path.read(read_path)?, steps });
+        }
+        Ok(service)
+    }
+
+    fn read_step(&mut self, node: &Node, known: &Known, files: &mut Files) -> Result<Step, Mistake> {
+        let fields = node.fields(&STEPS)?;
+        let mut given = STEPS.iter().filter_map(|kind| Some((*kind, fields.get(kind)?)));
+        let (Some((kind, node)), None) = (given.next(), given.next()) else {
+            return Err(node.mistake(format!("a step is exactly one of {}: put a `- ` before each", STEPS.join(", "))));
+        };
+        Ok(match kind {
+            "work" => Step::Work(Latency::read(node)?),
+            "call" => match self.read_calls(node, known, files)? {
+                calls if calls.to.len() > 1 => {
+                    return Err(node.mistake("`call` takes one target: use several steps, or `parallel`"));
+                }
+                calls => Step::Call(calls),
+            },
+            "parallel" => Step::Call(self.read_calls(node, known, files)?),
+            "async" => Step::Async(self.read_calls(node, known, files)?),
+            "send" => Step::Send(self.read_calls(node, known, files)?),
+            "local" => {
+                let target = Target::read(node, None, known, files)?;
+                let route = if let Place::Proxy(name) = &target.place {
+                    known.route(name, &target.path).ok().flatten()
+                } else {
+                    None
+                };
+                let (service, route) = route
+                    .ok_or_else(|| node.mistake("`local` takes a route of a stand-in, as in `inventory/stock`"))?;
+                Step::Local(service, route)
+            }
+            _ => read_reply(node)?,
+        })
+    }
+
+    fn read_calls(&mut self, node: &Node, known: &Known, files: &mut Files) -> Result<Calls, Mistake> {
+        let fields = node.fields_or_short("to", &["to", "timeout", "handling"])?;
+        let targets =
+            fields.require("to", "inventory/stock")?.one_or_more(|target| Target::read(target, None, known, files))?;
+        let first = self.targets.len();
+        self.targets.extend(targets);
+        let handling = |text: &str| match text.contains('/') {
+            true => units::byte_rate(text).map(Handling::BytesPerSecond),
+            false => units::duration(text).map(Handling::Each),
+        };
+        Ok(Calls {
+            to: (first..self.targets.len()).collect(),
+            timeout: fields.read("timeout", units::period)?,
+            handling: fields.read("handling", handling)?,
+        })
+    }
+}
+
+fn read_reply(node: &Node) -> Result<Step, Mistake> {
+    if node.text().is_ok_and(|text| text.trim().parse::<u64>().is_ok()) {
+        return Err(
+            node.mistake("a bare number is ambiguous here: write `reply: { status: 503 }` or `reply: { size: 4KiB }`")
+        );
+    }
+    let fields = node.fields_or_short("size", &["size", "chunks", "gap", "status"])?;
+    let chunks = fields.read("chunks", units::count)?.unwrap_or(1);
+    let size = fields.read("size", units::size)?.unwrap_or(chunks);
+    if chunks > MAX_CHUNKS || chunks > size.max(1) {
+        return Err(
+            fields.mistake("chunks", format!("a reply has at most {MAX_CHUNKS} chunks, each of at least one byte"))
+        );
+    }
+    let status = fields.read("status", read_status)?.unwrap_or(StatusCode::OK);
+    Ok(Step::Reply { status, size, chunks, gap: fields.read("gap", units::duration)?.unwrap_or_default() })
+}
+
+/// How deep the `local` steps of a route go. `None` if that is too deep, as it is in a circle.
+fn nesting(
+    services: &[Service],
+    at: (usize, usize),
+    above: usize,
+    known: &mut std::collections::HashMap<(usize, usize), usize>,
+) -> Option<usize> {
+    if !known.contains_key(&at) && above <= MAX_NESTING {
+        let mut deepest = 0;
+        for step in &services[at.0].routes[at.1].steps {
+            if let Step::Local(service, route) = step {
+                deepest = deepest.max(1 + nesting(services, (*service, *route), above + 1, known)?);
+            }
+        }
+        known.insert(at, deepest);
+    }
+    known.get(&at).copied().filter(|depth| above + depth <= MAX_NESTING)
+}
+
+/// The proxy that stands before a service. Its upstream is filled in once the service listens.
+pub fn proxy_for(service: &Node) -> Result<Node, Mistake> {
+    let fields = service.fields(&KEYS)?;
+    let text = |text: &str| Node::literal(service.origin(), text);
+    let mut routes = Node::map_of(service.origin(), []);
+    for (path, _) in fields.with("routes", Node::entries)?.unwrap_or_default() {
+        let exact = path.read(|path| match read_path(path)? {
+            path if path.contains(['*', '?']) => Err("a stand-in's route is one exact path, without `*` or `?`".into()),
+            path => Ok(path),
+        })?;
+        let label: String =
+            exact[1..].chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).take(100).collect();
+        routes = routes.with(
+            if label.is_empty() { "root" } else { &label },
+            Node::map_of(service.origin(), [("path", text(&exact))]),
+        );
+    }
+    let own = [("listen", text("0")), ("upstream", text("1")), ("routes", routes)];
+    let given = KEYS[3..].iter().filter_map(|key| Some((*key, fields.get(key)?.clone())));
+    Ok(given.fold(Node::map_of(service.origin(), own), |proxy, (key, value)| proxy.with(key, value)))
+}

@@ -1,0 +1,225 @@
+//! Judges what was measured, and says it in plain words. Nothing passes for lack of evidence.
+
+use std::collections::BTreeSet;
+
+use super::expect::Condition;
+use super::plan::Plan;
+use crate::report::{Check, Phase, Report, Status, Subject, Sweep, Unit, Variant};
+
+/// A load is mentioned if it ever succeeded less often than this.
+const WORTH_MENTIONING: f64 = 0.99;
+/// With more variants than this, a sentence names only the worst and the best.
+const MAX_LISTED: usize = 4;
+
+pub struct Findings {
+    pub seed: u64,
+    started: jiff::Timestamp,
+    pub variants: Vec<Variant>,
+    invalid: Vec<String>,
+    pub notes: Vec<String>,
+    /// The variant in which the run ended early, and why.
+    pub cut: Option<(String, Cut)>,
+}
+
+pub enum Cut {
+    Interrupted,
+    Aborted(String),
+    Broke(String),
+}
+
+impl From<String> for Cut {
+    fn from(cause: String) -> Cut {
+        Cut::Broke(cause)
+    }
+}
+
+impl Findings {
+    pub fn new(seed: u64) -> Findings {
+        Findings {
+            seed,
+            started: jiff::Timestamp::now(),
+            variants: Vec::new(),
+            invalid: Vec::new(),
+            notes: Vec::new(),
+            cut: None,
+        }
+    }
+
+    pub fn invalid(&mut self, variant: &str, why: &str) {
+        self.invalid.push(format!("In {variant}, {why}."));
+    }
+}
+
+pub fn judge(plan: &Plan, findings: Findings) -> Report {
+    let Findings { seed, started, variants, invalid: mut problems, notes, cut } = findings;
+    let complete =
+        variants.iter().zip(&plan.variants).filter(|(ran, _)| cut.as_ref().is_none_or(|(name, _)| *name != ran.name));
+    let checks: Vec<_> =
+        complete.flat_map(|(ran, planned)| planned.expect.iter().map(|condition| check(condition, ran))).collect();
+    let count = |status| checks.iter().filter(|check| check.status == status).count();
+    if cut.is_none() {
+        problems.extend(lack_of_evidence(plan, &variants));
+    }
+
+    let (status, conclusion) = match (&cut, count(Status::Failed), count(Status::Invalid)) {
+        (Some((name, Cut::Aborted(why))), ..) => {
+            (Status::Failed, format!("ABORTED in {name}, and every fault lifted: {why}."))
+        }
+        (Some((name, Cut::Interrupted)), ..) => {
+            (Status::Invalid, format!("INTERRUPTED in {name}: this covers only what ran."))
+        }
+        (Some((name, Cut::Broke(why))), ..) => (Status::Invalid, format!("COULD NOT RUN {name}: {why}.")),
+        _ if !problems.is_empty() => (Status::Invalid, "INVALID: this run proves nothing.".into()),
+        (_, _, without @ 1..) => {
+            (Status::Invalid, format!("INVALID: {without} of {} expectations had no samples.", checks.len()))
+        }
+        (_, failed @ 1.., _) => {
+            (Status::Failed, format!("FAILED: {failed} of {} expectations did not hold.", checks.len()))
+        }
+        _ if checks.is_empty() => (Status::Passed, "DONE: the file has no expectations to judge.".into()),
+        _ => (Status::Passed, format!("PASSED: {0} of {0} expectations held.", checks.len())),
+    };
+    let sweep = plan.swept.as_ref().and_then(|variable| sweep(variable, &variants));
+    let story = sweep.as_ref().map_or_else(|| story(&variants), sweep_story);
+    let verdict = story.into_iter().chain(notes).chain([conclusion]).collect();
+    Report {
+        name: plan.name.clone(),
+        seed,
+        started,
+        variants,
+        sweep,
+        checks,
+        status,
+        problems,
+        was_cut_short: cut.is_some(),
+        verdict,
+    }
+}
+
+fn check(condition: &Condition, ran: &Variant) -> Check {
+    let figures = condition
+        .phase
+        .as_ref()
+        .map_or(Some(&ran.whole_run), |(index, _)| ran.phases.get(*index).map(|phase| &phase.figures));
+    let figure = |measure| figures?.get(&condition.key.subject.key(&condition.key.name, measure)).copied();
+    // "No failures" says nothing where nothing was sent, unless the count of requests is itself what is expected.
+    let is_vacuous = condition.key.subject == Subject::Load
+        && condition.key.measure != "sent"
+        && figure("sent") == Some(0.0)
+        && figure("throughput") == Some(0.0)
+        && condition.holds(0.0);
+    let value = figure(condition.key.measure).filter(|_| !is_vacuous);
+    let status =
+        value.map_or(Status::Invalid, |value| if condition.holds(value) { Status::Passed } else { Status::Failed });
+    let measured = if value.is_some() { condition.unit.show(value) } else { "nothing".into() };
+    Check { variant: ran.name.clone(), expected: condition.to_string(), measured, status }
+}
+
+fn lack_of_evidence(plan: &Plan, variants: &[Variant]) -> Vec<String> {
+    let is_seen = |ran: &Variant, subject: Subject, name: &str, measure| {
+        ran.whole_run.get(&subject.key(name, measure)).is_some_and(|count| *count > 0.0)
+    };
+    let rules: BTreeSet<_> = plan.variants.iter().flat_map(|variant| &variant.scenario.rules).collect();
+    let silent =
+        rules.into_iter().filter(|rule| !variants.iter().any(|ran| is_seen(ran, Subject::Rule, rule, "fired")));
+    let has_traffic = |ran: &&Variant| {
+        ran.subjects.iter().any(|(subject, name)| {
+            ["sent", "in_flight_peak"].iter().any(|measure| is_seen(ran, *subject, name, measure))
+        })
+    };
+    let idle = variants.iter().filter(|ran| !has_traffic(ran));
+    let idle =
+        idle.map(|ran| format!("In {}, there was no traffic: add a `load`, or a load driver after `--`.", ran.name));
+    silent.map(|rule| format!("The rule `{rule}` never fired.")).chain(idle).collect()
+}
+
+/// Who the figures are about: the built-in loads, or else the proxies.
+fn callers(variants: &[Variant]) -> Subject {
+    if variants.iter().any(|variant| variant.names(Subject::Load).next().is_some()) {
+        Subject::Load
+    } else {
+        Subject::Proxy
+    }
+}
+
+/// For each load that suffered: its worst phase, and how each variant fared then.
+fn story(variants: &[Variant]) -> Vec<String> {
+    let subject = callers(variants);
+    let (mut told, mut sentences) = (BTreeSet::new(), Vec::new());
+    for name in variants.iter().flat_map(|variant| variant.names(subject)).filter(|name| told.insert(*name)) {
+        let success = |phase: &Phase| phase.figure(subject, name, "success");
+        let everywhere = variants
+            .iter()
+            .flat_map(|variant| &variant.phases)
+            .filter_map(|phase| Some((success(phase)?, &phase.name)));
+        let Some((_, worst)) =
+            everywhere.min_by(|a, b| a.0.total_cmp(&b.0)).filter(|(lowest, _)| *lowest < WORTH_MENTIONING)
+        else {
+            continue;
+        };
+        let in_worst = variants.iter().filter_map(|variant| {
+            Some((success(variant.phases.iter().find(|phase| phase.name == *worst)?)?, &variant.name))
+        });
+        let mut shares: Vec<_> = in_worst.collect();
+        if shares.len() > MAX_LISTED {
+            shares.sort_by(|a, b| a.0.total_cmp(&b.0));
+            shares.drain(1..shares.len() - 1);
+        }
+        let with = |variant: &str| if variants.len() > 1 { format!(" with {variant}") } else { String::new() };
+        let shares: Vec<_> =
+            shares.iter().map(|(share, variant)| Unit::Share.show(Some(*share)) + &with(variant)).collect();
+        sentences
+            .push(format!("During {worst}, the share of `{name}` requests that succeeded was {}.", shares.join(", ")));
+    }
+    sentences
+}
+
+/// Taken in the longest phase that has a fault, or in the longest of all. Of equals, the later is the more settled.
+fn sweep(variable: &str, variants: &[Variant]) -> Option<Sweep> {
+    let weight = |phase: &Phase| (!phase.faults.is_empty(), ((phase.end - phase.start) * 1e3).round() as u64);
+    let (index, about) = variants.first()?.phases.iter().enumerate().max_by_key(|(_, phase)| weight(phase))?;
+    let (variable, phase) = (variable.to_owned(), about.name.clone());
+    let mut sweep = Sweep {
+        variable,
+        phase,
+        variants: Vec::new(),
+        throughput: Vec::new(),
+        goodput: Vec::new(),
+        wrongly_aborted: Vec::new(),
+    };
+    for (variant, phase) in variants.iter().filter_map(|variant| Some((variant, variant.phases.get(index)?))) {
+        let of_each = |subject, measure| {
+            variant.names(subject).map(move |name| phase.figure(subject, name, measure).unwrap_or(0.0))
+        };
+        let (throughput, goodput) = match callers(variants) {
+            Subject::Load => (of_each(Subject::Load, "throughput").sum(), of_each(Subject::Load, "goodput").sum()),
+            _ => ["requests", "ok"]
+                .map(|measure| of_each(Subject::Proxy, measure).fold(0.0, f64::max) / (phase.end - phase.start))
+                .into(),
+        };
+        let shares = of_each(Subject::Proxy, "wrongly_aborted")
+            .zip(of_each(Subject::Proxy, "requests"))
+            .map(|(aborted, all)| aborted / all.max(aborted).max(1.0));
+        sweep.variants.push(variant.name.clone());
+        sweep.throughput.push(throughput);
+        sweep.goodput.push(goodput);
+        sweep.wrongly_aborted.push(shares.fold(0.0, f64::max));
+    }
+    Some(sweep)
+}
+
+fn sweep_story(sweep: &Sweep) -> Vec<String> {
+    let by_goodput = |a: &usize, b: &usize| sweep.goodput[*a].total_cmp(&sweep.goodput[*b]);
+    let points = 0..sweep.variants.len();
+    let extremes = [("highest", points.clone().max_by(by_goodput)), ("lowest", points.min_by(by_goodput))];
+    let sentence = |(word, at): (&str, Option<usize>)| {
+        let at = at?;
+        let (goodput, aborted) =
+            (Unit::PerSecond.show(Some(sweep.goodput[at])), Unit::Share.show(Some(sweep.wrongly_aborted[at])));
+        Some(format!(
+            "During {}, goodput was {word} with {}: {goodput}, with {aborted} of calls wrongly aborted.",
+            sweep.phase, sweep.variants[at]
+        ))
+    };
+    extremes.into_iter().filter_map(sentence).collect()
+}

@@ -1,0 +1,38 @@
+//! The report for CI: a test case for each expectation in each variant, and one for the run itself.
+
+use quick_junit::{NonSuccessKind, SerializeError, TestCase, TestCaseStatus, TestSuite};
+
+use super::{Report, Status};
+
+pub fn junit(report: &Report) -> Result<String, SerializeError> {
+    let case = |class: &str, name: &str, status: Status, message: &str| {
+        let mut result = match status {
+            Status::Passed => TestCaseStatus::success(),
+            Status::Failed => TestCaseStatus::non_success(NonSuccessKind::Failure),
+            Status::Invalid => TestCaseStatus::non_success(NonSuccessKind::Error),
+        };
+        result.set_message(message);
+        let mut case = TestCase::new(name, result);
+        case.set_classname(class);
+        case
+    };
+    let mut suite = TestSuite::new(&report.name);
+    for check in &report.checks {
+        suite.add_test_case(case(
+            &check.variant,
+            &check.expected,
+            check.status,
+            &format!("measured {}", check.measured),
+        ));
+    }
+    let status = if report.problems.is_empty() && !report.was_cut_short { Status::Passed } else { report.status };
+    suite.add_test_case(case(
+        "experiment",
+        "ran to its end, and validly",
+        status,
+        &[&report.problems[..], &report.verdict].concat().join("\n"),
+    ));
+    let mut whole = quick_junit::Report::new("tarpit");
+    whole.add_test_suite(suite);
+    whole.to_string()
+}
