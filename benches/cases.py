@@ -1,5 +1,6 @@
 """The cases. To add one, write a function that yields figures and list it in CASES; its docstring is its caption."""
 
+import json
 import resource
 import statistics
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,7 @@ from servers import (
     HAPROXY,
     NGINX,
     SMALL_REPLY,
+    TARPIT,
     TOXIPROXY,
     Json,
     Origin,
@@ -67,6 +69,12 @@ def _small_requests(rig: Rig, port: int, seconds: int) -> Work:
 
 def _delayed(origin: Origin, ms: int) -> Setup:
     return Setup(origin, rules=[{"delay": f"{ms}ms"}], peer_delay_ms=ms)
+
+
+def _against(rig: Rig, setup: Setup, name: str, baseline: Setup, limit: float) -> Figure:
+    setups = {TARPIT: setup, name: baseline}
+    samples = measure.cpu_of_setups(rig, setups, partial(_small_requests, rig), _million_requests)
+    return Figure(CPU_PER_REQUEST, samples, {name: limit})
 
 
 def http(rig: Rig, origin: Origin) -> Iterator[Figure]:
@@ -214,6 +222,78 @@ def hung_h2(rig: Rig, origin: Origin) -> Iterator[Figure]:
     yield Figure("Resident MiB in all", samples, bound=Bound("under 500", lambda mib: mib < 500), style=",.0f")
 
 
+def rules(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """The traffic of `http` under 1,000 path rules that do not match, against 20 of them."""
+    # Every other one shares the request's first two segments.
+    paths = [f"/api/items/{n + 100}/**" if n % 2 else f"/service-{n}/*/orders" for n in range(1000)]
+    many: list[Json] = [{"match": {"path": path}, **_FAULTS[n % len(_FAULTS)]} for n, path in enumerate(paths)]
+    yield _against(rig, Setup(origin, rules=many), "tarpit with 20", Setup(origin, rules=many[:20]), 1.2)
+
+
+def guard(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """The traffic of `http` with a timeout guard that never acts, against none. Neither has rules."""
+    yield _against(rig, Setup(origin, guards=[{"timeout": "10s"}]), "tarpit without", Setup(origin), 1.05)
+
+
+def load_(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """The built-in generator, straight at the origin from a core of its own: on 64 connections, then open loop."""
+    connections, rate, wrk = 64, 20_000, "wrk"
+
+    def million_requests(name: str) -> float:
+        if name == wrk:
+            return _million_requests(load.wrk(rig, origin.port, SMALL_REPLY, connections, rig.seconds, rig.proxy_core))
+        return load.built_in(rig, origin.port, SMALL_REPLY, {"users": connections}, rig.seconds) / 1e6
+
+    def error(_name: str) -> float:
+        answered = load.built_in(rig, origin.port, SMALL_REPLY, {"rate": f"{rate}/s"}, rig.seconds)
+        return 100 * (answered / rig.seconds / rate - 1)
+
+    samples = measure.interleave(rig, [TARPIT, wrk], lambda name: measure.tool_cpu(partial(million_requests, name)))
+    yield Figure(f"{CPU_PER_REQUEST}, start-up included", samples, {wrk: 1.5})
+    samples = measure.interleave(rig, [TARPIT], error)
+    within = Bound("within 1", lambda error: abs(error) <= 1)
+    yield Figure(f"Answers at {rate:,} requests/s: error, %", samples, bound=within, style="+.2f")
+
+
+def long_run(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """An experiment's memory as 64 users call a stand-in, which calls the origin through a guard and a rare delay."""
+    early, late = 100_000, 500_000
+    proxy = {
+        "listen": 0,
+        "upstream": f"{HOST}:{origin.port}",
+        "rules": [{"every": 100, "delay": "1ms"}],
+        "guards": [{"timeout": "10s"}],
+    }
+    experiment = {
+        "proxies": {"origin": proxy},
+        "services": {"front": {"routes": {"/": [{"call": f"origin{SMALL_REPLY}"}]}}},
+        "load": {"bench": {"to": "front/", "users": 64}},
+        "phases": [{"name": "steady", "for": "10m"}],
+        "abort_if": [{"failed": "> 0"}],
+    }
+
+    def once(_name: str) -> tuple[int, int]:
+        file, admin = rig.write(".json", json.dumps(experiment)), rig.free_port()
+        with rig.spawn([rig.tarpit, "experiment", file, "--threads", 1, "--admin", admin], rig.proxy_core) as process:
+            process.wait_for_port(admin)
+
+            def resident_kib_after(count: int) -> int:
+                ended = partial(servers.metric, admin, "/metrics", "tarpit_load_requests_total")
+                process.wait_until(f"end {count} requests", lambda: ended() >= count, seconds=240)
+                return process.resident_kib()
+
+            return resident_kib_after(early), resident_kib_after(late)
+
+    samples = measure.interleave(rig, [TARPIT], once)
+    yield Figure(f"Resident MiB after {early:,} requests", measure.each(samples, lambda s: s[0] / KIB))
+    yield Figure(f"Resident MiB after {late:,} requests", measure.each(samples, lambda s: s[1] / KIB))
+    # Keeping so much as one 32-bit number for each request would miss this.
+    flat = Bound("under 4", lambda size: size < 4)
+    growth = measure.each(samples, lambda s: (s[1] - s[0]) * KIB / (late - early))
+    yield Figure("Bytes added per request between them", growth, bound=flat, style="+.2f")
+
+
 CASES: Mapping[str, Case] = {
-    case.__name__.replace("_", "-"): case for case in (http, tcp, bulk, delay, crowd, hung, h2, tls, throttle, hung_h2)
+    case.__name__.rstrip("_").replace("_", "-"): case
+    for case in (http, tcp, bulk, delay, crowd, hung, h2, tls, throttle, hung_h2, rules, guard, load_, long_run)
 }

@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tarpit", type=Path, metavar="PATH", help="the binary to measure (default: a release build)")
     parser.add_argument("--rounds", type=positive, default=5, metavar="N", help="rounds for each proxy (default: 5)")
     parser.add_argument(
-        "--seconds", type=positive, default=3, metavar="S", help="length of a round, except in crowd (default: 3)"
+        "--seconds", type=positive, default=3, metavar="S", help="length of a round, where not fixed (default: 3)"
     )
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)} (default: all)")
     arguments = parser.parse_intermixed_args()

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from rig import HOST, Failure, Rig
+from servers import Json
 
 TLS_CIPHER = "TLS_AES_128_GCM_SHA256"
 
@@ -31,9 +32,9 @@ class Work:
     seconds: float
 
 
-def wrk(rig: Rig, port: int, path: str, connections: int, seconds: int) -> Work:
+def wrk(rig: Rig, port: int, path: str, connections: int, seconds: int, core: int | None = None) -> Work:
     flags = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s", "-s", rig.write(".lua", _WRK_SUMMARY)]
-    output = rig.run(["wrk", *flags, f"http://{HOST}:{port}{path}"], timeout=seconds + 60)
+    output = rig.run(["wrk", *flags, f"http://{HOST}:{port}{path}"], seconds + 60, core)
     requests, size, microseconds, errors = json.loads(output.splitlines()[-1])
     if errors or not requests:
         raise Failure(f"wrk saw errors or no replies\n{output}")
@@ -49,6 +50,23 @@ def h2load(rig: Rig, url: str, flags: list[str], expect: str, seconds: int) -> W
     if not clean or expect not in output:
         raise Failure(f"h2load saw errors, no replies or no {expect!r}\n{output}")
     return Work(int(clean[1]), int(clean[2]), seconds)
+
+
+def built_in(rig: Rig, port: int, path: str, pace: Json, seconds: int) -> int:
+    """Runs tarpit's own generator on the proxy core, and returns how many requests were answered within the time."""
+    experiment = {
+        # An experiment needs a proxy. This one stays idle, so that only the generator is measured.
+        "proxies": {"idle": {"listen": 0, "upstream": f"{HOST}:{port}"}},
+        "load": {"bench": {"to": f"http://{HOST}:{port}{path}", **pace}},
+        "phases": [{"name": "steady", "for": f"{seconds}s"}],
+        "expect": [{"failed": "= 0"}],
+    }
+    file, report = rig.write(".json", json.dumps(experiment)), rig.write(".json")
+    command = [rig.tarpit, "experiment", file, "--threads", 1, "--admin", "off", "--json", report]
+    rig.run(command, seconds + 60, rig.proxy_core)
+    # Not `sent`, which counts what was due, however late it went.
+    goodput: float = json.loads(report.read_text())["results"][0]["goodput"]
+    return round(goodput * seconds)
 
 
 @contextmanager

@@ -139,9 +139,9 @@ class Rig:
                 os.sched_setaffinity(0, {self.load_core})
             yield Process(Path(program).name, child, log)
 
-    def run(self, command: Sequence[object], timeout: float) -> str:
-        """Runs a tool on the load core, and returns its output."""
-        with self.spawn(command, self.load_core) as process:
+    def run(self, command: Sequence[object], timeout: float, core: int | None = None) -> str:
+        """Runs a tool, on the load core unless told otherwise, and returns its output."""
+        with self.spawn(command, self.load_core if core is None else core) as process:
             try:
                 status = process.child.wait(timeout)
             except subprocess.TimeoutExpired:

@@ -49,6 +49,7 @@ class Setup:
     # tarpit's rules, and the delay that stands for them in a peer.
     rules: Sequence[Json] = ()
     peer_delay_ms: int = 0
+    guards: Sequence[Json] = ()
 
     @property
     def upstream_port(self) -> int:
@@ -64,9 +65,13 @@ class Proxy:
 
     def held(self) -> int:
         """How many requests the proxy says that it is holding."""
-        path, name = self.held_metric
-        values = re.findall(rf"^{re.escape(name)}(?:{{.*}}|:)? (\S+)$", _call(self.admin, path), re.MULTILINE)
-        return round(sum(map(float, values)))
+        return metric(self.admin, *self.held_metric)
+
+
+def metric(port: int, path: str, name: str) -> int:
+    """The sum of the series that have this name."""
+    values = re.findall(rf"^{re.escape(name)}(?:{{.*}}|:)? (\S+)$", _call(port, path), re.MULTILINE)
+    return round(sum(map(float, values)))
 
 
 def _call(port: int, path: str, body: Json | None = None) -> str:
@@ -133,6 +138,7 @@ def _tarpit(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
         "listen": f"{HOST}:{port}",
         "upstream": f"{setup.upstream}://{HOST}:{setup.upstream_port}",
         "rules": setup.rules,
+        "guards": setup.guards,
     }
     if setup.tls:
         proxy["tls"] = {"cert": str(setup.tls.cert), "key": str(setup.tls.key)}
