@@ -11,12 +11,15 @@
  * @typedef {{ name: string, seed: string, started: string, version: string, status: string, verdict: string[],
  *   problems: string[], checks: Check[], sweep: Sweep | null, tables: [string, string[][]][], variants: Variant[] }} Data
  * @typedef {{ label: string, colour: string, values: (number | null)[] }} Line
- * @typedef {{ title: string, note: string, subject: string, measure: string, show: (value: number) => string }} Measure
+ * @typedef {{ title: string, note: string, subject: string, measure: string, show: (value: number) => string,
+ *   whole?: boolean }} Measure
  */
 
 // The Okabe-Ito colours, which readers with colour blindness can tell apart.
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"];
 const FONT = "12px system-ui, sans-serif";
+// Steps for an axis that counts: there is no half worker.
+const WHOLE = Array.from({ length: 10 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
 
 /** @param {number} value */
 const plain = (value) => Number(value.toPrecision(3)).toLocaleString("en", { maximumFractionDigits: 6 });
@@ -28,11 +31,24 @@ const time = (ms) => (ms >= 1000 ? `${plain(ms / 1000)} s` : `${plain(ms)} ms`);
 /** @type {Measure[]} */
 const MEASURES = [
   { title: "Goodput", note: "successes per second", subject: "load", measure: "goodput", show: perSecond },
-  { title: "Goodput", note: "good answers per second, by proxy", subject: "proxy", measure: "goodput", show: perSecond },
+  {
+    title: "Goodput",
+    note: "good answers per second, by proxy",
+    subject: "proxy",
+    measure: "goodput",
+    show: perSecond,
+  },
   { title: "Latency", note: "99th percentile of successes and timeouts", subject: "load", measure: "p99", show: time },
-  { title: "Calls in flight", note: "at each proxy", subject: "proxy", measure: "in_flight", show: plain },
-  { title: "Busy workers", note: "in each service", subject: "service", measure: "busy", show: plain },
-  { title: "Queue depth", note: "requests waiting for a worker", subject: "service", measure: "queue", show: plain },
+  { title: "Calls in flight", note: "at each proxy", subject: "proxy", measure: "in_flight", show: plain, whole: true },
+  { title: "Busy workers", note: "in each service", subject: "service", measure: "busy", show: plain, whole: true },
+  {
+    title: "Queue depth",
+    note: "requests waiting for a worker",
+    subject: "service",
+    measure: "queue",
+    show: plain,
+    whole: true,
+  },
   { title: "Watched", note: "the services' own metrics", subject: "watch", measure: "value", show: plain },
 ];
 
@@ -70,6 +86,12 @@ function heading(title, note, lines) {
  * @param {Phase[]} phases
  */
 function shadePhases({ ctx, bbox, valToPos }, phases) {
+  /** A name that does not fit is left out, since a squeezed one cannot be read. */
+  const label = (/** @type {string} */ name, /** @type {number} */ left, /** @type {number} */ right) => {
+    if (ctx.measureText(name).width * 0.7 > right - left) return;
+    ctx.fillStyle = "#5b6575";
+    ctx.fillText(name, (left + right) / 2, bbox.top - 2 * devicePixelRatio, right - left);
+  };
   ctx.save();
   ctx.font = `${11 * devicePixelRatio}px system-ui, sans-serif`;
   ctx.textAlign = "center";
@@ -78,18 +100,38 @@ function shadePhases({ ctx, bbox, valToPos }, phases) {
     const [left, right] = [valToPos(phase.start, "x", true), valToPos(phase.end, "x", true)];
     ctx.fillStyle = phase.faults.length > 0 ? "#fdeae6" : index % 2 === 0 ? "#fafbfc" : "#f0f2f5";
     ctx.fillRect(left, bbox.top, right - left, bbox.height);
-    ctx.fillStyle = "#5b6575";
-    ctx.fillText(phase.name, (left + right) / 2, bbox.top - 2 * devicePixelRatio, right - left);
+    ctx.fillStyle = "#b4bbc7";
+    if (index > 0) ctx.fillRect(Math.round(left), bbox.top, devicePixelRatio, bbox.height);
+    label(phase.name, left, right);
   });
+  const last = phases.at(-1);
+  if (last) label("not run", valToPos(last.end, "x", true), bbox.left + bbox.width);
   ctx.restore();
+}
+
+/**
+ * Whether a line would hide much of one that is drawn before it, on a scale up to `top`. Idling near zero does
+ * not count.
+ * @param {Line} line
+ * @param {Line[]} earlier
+ * @param {number} top
+ */
+function hides({ values }, earlier, top) {
+  return earlier.some((other) => {
+    const together = values.filter(
+      (value, at) => value && value > top / 20 && Math.abs(value - (other.values[at] ?? NaN)) < top / 100,
+    );
+    return together.length > values.length / 4;
+  });
 }
 
 /**
  * @param {number[]} xs
  * @param {Line[]} lines
- * @param {{ top: number, show: (value: number) => string, phases?: Phase[], labels?: string[] }} options
+ * @param {{ top: number, show: (value: number) => string, whole?: boolean, phases?: Phase[], end?: number,
+ *   labels?: string[] }} options
  */
-function chart(xs, lines, { top, show, phases = [], labels }) {
+function chart(xs, lines, { top, show, whole, phases = [], end, labels }) {
   const readout = element("div", "readout");
   const holder = element("div", "chart", readout);
   const axis = { font: FONT, stroke: "#5b6575", ticks: { show: false }, grid: { stroke: "#0000000f", width: 1 } };
@@ -107,16 +149,29 @@ function chart(xs, lines, { top, show, phases = [], labels }) {
         legend: { show: false },
         cursor: { y: false, drag: { x: false, y: false }, sync: { key: labels ? "sweep" : "time" } },
         scales: {
-          x: { time: false, range: labels ? [-0.4, xs.length - 0.6] : [0, phases.at(-1)?.end ?? 1] },
+          x: { time: false, range: labels ? [-0.4, xs.length - 0.6] : [0, end || 1] },
           y: { range: [0, top > 0 ? top * 1.08 : 1] },
         },
         axes: [
           labels
-            ? { ...axis, size: 30, incrs: [1, 2, 5, 10, 20, 50, 100], values: (_, at) => at.map((x) => labels[x] ?? "") }
+            ? {
+                ...axis,
+                size: 30,
+                incrs: WHOLE,
+                values: (_, at) => at.map((x) => labels[x] ?? ""),
+              }
             : { ...axis, size: 26, values: (_, at) => at.map((x) => `${plain(x)} s`) },
-          { ...axis, size: 62, space: 28, values: (_, at) => at.map(show) },
+          { ...axis, size: 62, space: 28, ...(whole && { incrs: WHOLE }), values: (_, at) => at.map(show) },
         ],
-        series: [{}, ...lines.map((line) => ({ stroke: line.colour, width: 2, points: points(line) }))],
+        series: [
+          {},
+          ...lines.map((line, at) => ({
+            stroke: line.colour,
+            width: 2,
+            dash: !labels && hides(line, lines.slice(0, at), top) ? [5 * devicePixelRatio, 5 * devicePixelRatio] : [],
+            points: points(line),
+          })),
+        ],
         hooks: {
           drawClear: [(drawn) => shadePhases(drawn, phases)],
           setCursor: [
@@ -163,7 +218,12 @@ function sweepCharts(sweep) {
   /** @type {(title: string, note: string, lines: Line[], show: (value: number) => string) => HTMLElement} */
   const half = (title, note, lines, show) => {
     const top = highest(lines.map((line) => line.values));
-    return element("div", "", heading(title, note, lines.length > 1 ? lines : []), chart(xs, lines, { top, show, labels }));
+    return element(
+      "div",
+      "",
+      heading(title, note, lines.length > 1 ? lines : []),
+      chart(xs, lines, { top, show, labels }),
+    );
   };
   return grid(2, [
     half("Calls that ended", `during ${sweep.phase}`, rates, perSecond),
@@ -172,13 +232,36 @@ function sweepCharts(sweep) {
 }
 
 /**
- * A column for each variant and a row for each measure. A row has one scale, so that heights can be compared.
+ * A variant's faults or guards, each once, with its phases unless it was in force in all of them.
+ * @param {Variant} variant
+ * @param {"faults" | "guards"} kind
+ */
+function inForce({ phases }, kind) {
+  return [...new Set(phases.flatMap((phase) => phase[kind]))].map((text) => {
+    const during = phases.filter((phase) => phase[kind].includes(text)).map((phase) => phase.name);
+    return during.length === phases.length ? text : `${text}, during ${during.join(", ")}`;
+  });
+}
+
+/** @param {Variant} variant */
+function variantHeader(variant) {
+  const note = (/** @type {string} */ text) => element("p", "note", text);
+  const faults = inForce(variant, "faults").map((fault) => `Fault: ${fault}`);
+  const guards = inForce(variant, "guards").map((guard) => `Guard: ${guard}`);
+  const notes = [...faults, ...(guards.length > 0 ? guards : ["No guard"])].map(note);
+  return element("header", "", element("h3", "", variant.name), ...notes);
+}
+
+/**
+ * A column for each variant and a row for each measure. A row has one scale and one time axis, so that its charts
+ * can be compared even if the run was cut short.
  * @param {Variant[]} all
  */
 function timeCharts(all) {
   const hasLoad = all.some((variant) => variant.series.some((series) => series.subject === "load"));
   /** @type {(variant: Variant, wanted: Measure) => Series[]} */
-  const seriesOf = (variant, wanted) => variant.series.filter((s) => s.subject === wanted.subject && s.measure === wanted.measure);
+  const seriesOf = (variant, wanted) =>
+    variant.series.filter((s) => s.subject === wanted.subject && s.measure === wanted.measure);
   const measures = MEASURES.filter((measure) => all.some((variant) => seriesOf(variant, measure).length > 0)).filter(
     ({ subject, measure }) => !(hasLoad && subject === "proxy" && measure === "goodput"),
   );
@@ -187,23 +270,35 @@ function timeCharts(all) {
   /** @param {string} label */
   const keyed = (label) => ({ label, colour: COLOURS[names.indexOf(label) % COLOURS.length] });
 
+  const end = highest(all.map((variant) => variant.phases.map((phase) => phase.end)));
   const columns = all.length === 4 ? 2 : Math.min(all.length, 3);
-  const groups = Array.from({ length: Math.ceil(all.length / columns) }, (_, n) => all.slice(n * columns, (n + 1) * columns));
+  const groups = Array.from({ length: Math.ceil(all.length / columns) }, (_, n) =>
+    all.slice(n * columns, (n + 1) * columns),
+  );
   return groups.map((variants) => {
-    const headers = variants.map((variant) => {
-      const guards = [...new Set(variant.phases.flatMap((phase) => phase.guards))];
-      return element("header", "", element("h3", "", variant.name), ...(guards.length > 0 ? guards : ["no guard"]).map((guard) => element("p", "note", guard)));
-    });
     const rows = measures.flatMap((measure) => {
       const everywhere = all.flatMap((variant) => seriesOf(variant, measure));
       const top = highest(everywhere.map((series) => series.values));
       const charts = variants.map((variant) => {
         const lines = seriesOf(variant, measure).map(({ name, values }) => ({ ...keyed(name), values }));
-        return chart(variant.times, lines, { top, show: measure.show, phases: variant.phases });
+        return chart(variant.times, lines, {
+          top,
+          show: measure.show,
+          whole: measure.whole,
+          phases: variant.phases,
+          end,
+        });
       });
-      return [heading(measure.title, measure.note, [...new Set(everywhere.map((series) => series.name))].map(keyed)), ...charts];
+      return [
+        heading(
+          measure.title,
+          measure.note,
+          names.filter((name) => everywhere.some((series) => series.name === name)).map(keyed),
+        ),
+        ...charts,
+      ];
     });
-    return grid(columns, [...headers, ...rows]);
+    return grid(columns, [...variants.map(variantHeader), ...rows]);
   });
 }
 
@@ -215,9 +310,13 @@ function timeCharts(all) {
  */
 function table([header, ...rows], numbersFrom, grouped) {
   /** @type {(tag: string, cells: string[]) => HTMLElement[]} */
-  const cellsOf = (tag, cells) => cells.map((cell, column) => element(tag, column >= numbersFrom ? "number" : "", cell));
+  const cellsOf = (tag, cells) =>
+    cells.map((cell, column) => element(tag, column >= numbersFrom ? "number" : "", cell));
   const lines = rows.map((row, at) => {
-    const repeats = Math.min(grouped, row.findIndex((cell, column) => cell !== rows[at - 1]?.[column]));
+    const repeats = Math.min(
+      grouped,
+      row.findIndex((cell, column) => cell !== rows[at - 1]?.[column]),
+    );
     const cells = row.map((cell, column) => (column < repeats ? "" : cell));
     return element("tr", repeats < Math.max(grouped, 1) ? "first" : "", ...cellsOf("td", cells));
   });
@@ -235,22 +334,30 @@ function expectations(checks) {
 }
 
 /** Names stand between backticks. @param {string} text */
-const sentence = (text) => element("p", "", ...text.split("`").map((part, at) => (at % 2 ? element("b", "", part) : part)));
+const sentence = (text) =>
+  element("p", "", ...text.split("`").map((part, at) => (at % 2 ? element("b", "", part) : part)));
 
 /** @param {Data} data */
 function build(data) {
   const section = (/** @type {string} */ title) => element("h2", "", title);
   const story = [...data.problems, ...data.verdict.slice(0, -1)].map(sentence);
-  const faults = data.variants.flatMap((variant) => variant.phases.flatMap((phase) => phase.faults.map((fault) => `${phase.name}: ${fault}`)));
-  const [first, ...others] = data.tables.map(([subject, rows]) => ({ subject, made: table(rows, 3, 2) }));
+  // Without a built-in load, what callers saw is in the proxies' table.
+  const lead =
+    data.tables.find(([subject]) => subject === "load") ?? data.tables.find(([subject]) => subject === "proxy");
+  const tables = lead ? [lead, ...data.tables.filter((other) => other !== lead)] : data.tables;
+  const shading = element("p", "note", "Phases with a fault are shaded red. A line is dashed if it lies on another.");
+  const [first, ...others] = tables.map(([subject, rows]) => ({ subject, made: table(rows, 3, 2) }));
   return [
     element("h1", "", data.name),
     element("p", "note", `${data.started} · seed ${data.seed} · tarpit ${data.version}`),
-    element("div", `verdict ${data.status}`, element("p", "", element("strong", "", data.verdict.at(-1) ?? "")), ...story),
+    element(
+      "div",
+      `verdict ${data.status}`,
+      element("p", "", element("strong", "", data.verdict.at(-1) ?? "")),
+      ...story,
+    ),
     ...(data.sweep ? [section(`Sweep of ${data.sweep.variable}`), sweepCharts(data.sweep)] : []),
-    ...(data.variants.length > 0 ? [section("Over time")] : []),
-    ...[...new Set(faults)].map((fault) => element("p", "note", `Injected during ${fault}`)),
-    ...(data.variants.length > 0 ? timeCharts(data.variants) : []),
+    ...(data.variants.length > 0 ? [section("Over time"), shading, ...timeCharts(data.variants)] : []),
     ...(data.checks.length > 0 ? [section("Expectations"), expectations(data.checks)] : []),
     ...(first ? [section("By phase"), first.made] : []),
     ...others.map(({ subject, made }) => element("details", "", element("summary", "", `By ${subject}`), made)),
