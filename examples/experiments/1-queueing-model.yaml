@@ -17,5 +17,5 @@ variants:
   60s timer: { guards: { partner: [{ timeout: 6s }] } }
   20s timer: { guards: { partner: [{ timeout: 2s }] } }
 expect:
-  - { variant: 60s timer, phase: settled, mean: ["> 151ms", "< 167ms"], throughput: ["> 599/s", "< 661/s"] }
-  - { variant: 20s timer, phase: settled, mean: ["> 113ms", "< 125ms"], throughput: ["> 798/s", "< 882/s"] }
+  - { variant: 60s timer, phase: settled, mean: ["> 151.1ms", "< 166.9ms"], throughput: ["> 599/s", "< 661/s"] }
+  - { variant: 20s timer, phase: settled, mean: ["> 113.1ms", "< 124.9ms"], throughput: ["> 798/s", "< 882/s"] }

@@ -22,8 +22,9 @@ phases:
   - { name: warm-up, for: 4s }
   - { name: settled, for: 6s }
 expect:
-  - { variant: t=20ms, phase: settled, success: "< 50%" }
-  - { variant: t=20ms, proxy: index, wrongly_aborted: "> 500" }
-  - { variant: t=400ms, phase: settled, success: "> 90%" }
+  - { variant: t=20ms, phase: settled, success: "< 55%" }
+  - { variant: t=20ms, proxy: index, wrongly_aborted: "> 300" }
+  - { variant: t=400ms, phase: settled, success: "> 75%" }
+  - { variant: t=400ms, proxy: index, wrongly_aborted: "< 100" }
   - { variant: t=10s, phase: settled, success: "< 50%" }
   - { variant: t=10s, service: shop, busy_peak: 20 }

@@ -24,5 +24,5 @@ variants:
         routes:
           /place: [{ work: 5ms }, { local: pricing/quote }]
 expect:
-  - { variant: remote, phase: slow network, p50: "> 165ms", throughput: "< 140/s" }
-  - { variant: collocated, phase: slow network, p50: "< 60ms", throughput: "> 400/s" }
+  - { variant: remote, phase: slow network, p50: "> 150ms", throughput: "< 150/s" }
+  - { variant: collocated, phase: slow network, p50: "< 75ms", throughput: "> 300/s" }

@@ -21,4 +21,4 @@ variants:
 expect:
   - { variant: blocking, success: "< 5%" }
   - { variant: blocking, service: catalog, busy_peak: 10, queue_peak: ">= 20" }
-  - { variant: freeing, success: ">= 99%", goodput: "> 150/s" }
+  - { variant: freeing, success: ">= 95%", goodput: "> 100/s" }

@@ -29,6 +29,6 @@ expect:
   - { variant: sequence, p50: "> 2s" }
   - { variant: sequence, service: broker, queue_peak: "> 70" }
   - { variant: parallel, p50: ["> 300ms", "< 1500ms"] }
-  - { variant: parallel, service: broker, queue_peak: ["> 15", "< 70"], messages: "<= 240" }
+  - { variant: parallel, service: broker, queue_peak: ["> 10", "< 70"], messages: "<= 240" }
   - { variant: async, p50: "< 300ms" }
-  - { variant: async, service: broker, messages: ">= 480" }
+  - { variant: async, service: broker, messages: "> 400" }

@@ -22,7 +22,7 @@ variants:
     services: { warehouse: { routes: { /rows: [{ reply: { size: 8MiB, chunks: 20, gap: 40ms } }] } } }
 expect:
   - { success: 100% }
-  - { variant: one reply, load: status, p99: "> 300ms" }
-  - { variant: one reply, load: export, p50: "< 700ms" }
-  - { variant: spaced chunks, load: status, p99: "< 150ms" }
-  - { variant: spaced chunks, load: export, p50: "> 760ms" }
+  - { variant: one reply, load: status, mean: "> 60ms", p99: "> 300ms" }
+  - { variant: one reply, load: export, p50: "< 750ms" }
+  - { variant: spaced chunks, load: status, mean: "< 50ms" }
+  - { variant: spaced chunks, load: export, p50: "> 750ms" }

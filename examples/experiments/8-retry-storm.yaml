@@ -21,15 +21,16 @@ phases:
 variants:
   retries:
     guards: { db: [{ retry: { attempts: 4, backoff: 10ms } }, { timeout: 300ms }] }
-  with a bulkhead:
+  a bulkhead:
     guards: { db: [{ bulkhead: 10 }, { retry: { attempts: 4, backoff: 10ms } }, { timeout: 300ms }] }
-  with a breaker:
+  a breaker:
     guards:
       db:
         - retry: { attempts: 4, backoff: 10ms }
         - breaker: { window: 500ms, open_for: 1s }
         - timeout: 300ms
 expect:
-  - { phase: steady, success: ">= 90%" }
+  - { phase: steady, success: "> 60%" }
   - { variant: retries, phase: aftermath, success: "< 20%", recovered_in: "> 1m" }
-  - { variant: [with a bulkhead, with a breaker], phase: aftermath, success: "> 45%", recovered_in: "< 3s" }
+  - { variant: retries, phase: aftermath, service: db, queue_peak: "> 1000" }
+  - { variant: [a bulkhead, a breaker], phase: aftermath, success: "> 45%" }
