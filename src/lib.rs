@@ -1,7 +1,23 @@
-//! tarpit, a fault-injecting reverse proxy for chaos testing. ARCHITECTURE.md has the map.
+//! tarpit is a fault-injecting reverse proxy for chaos testing. As a library, it puts a [`Proxy`] inside a test.
+//!
+//! ```
+//! # fn main() -> Result<(), tarpit::Error> {
+//! let proxy = tarpit::Proxy::start("tcp://localhost:5432")?;
+//! proxy.set_rule("slow", "delay: 200ms, chance: 10%")?;
+//! // Point the code under test at `proxy.address()`, and then:
+//! assert_eq!(proxy.counters().abandoned, 0);
+//! # Ok(())
+//! # }
+//! ```
+#![warn(missing_docs)]
 
-// Each module imports only from those below it.
+pub use embedded::{Counters, Error, Proxy};
+
+// Each module imports only from those below it. ARCHITECTURE.md has the map.
+#[doc(hidden)]
 pub mod cli;
+
+mod embedded;
 
 mod experiment;
 

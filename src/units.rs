@@ -45,6 +45,11 @@ pub fn period(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// A [`period`], or `None` for `forever`.
+pub fn period_or_forever(text: &str) -> Result<Option<Duration>, String> {
+    if text.trim().eq_ignore_ascii_case("forever") { Ok(None) } else { period(text).map(Some) }
+}
+
 /// `512`, `4KiB`, `1.5 MB`: a number of bytes.
 pub fn size(text: &str) -> Result<u64, String> {
     let (number, unit) = leading_number(text, text, "a size, such as `4KiB`")?;

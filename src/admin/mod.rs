@@ -1,89 +1,132 @@
-//! The admin listener: metrics and health. It runs apart from the workers, so it answers whatever traffic does.
+//! The admin listener: metrics, health, the control API and Toxiproxy's. It runs apart from the workers, so it
+//! answers whatever traffic does.
 
-use std::convert::Infallible;
+mod access;
+mod api;
+mod client;
+mod listener;
+mod schema;
+mod toxiproxy;
+
+use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
+pub use access::{Access, Token};
+use bytes::Bytes;
+pub use client::{ApiClient, ApiError, path_of};
 use http::header::{ALLOW, CONTENT_TYPE};
-use http::{HeaderValue, Method, Request, Response, StatusCode};
-use hyper::server::conn::http1::Builder;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::TcpListener;
+use http::request::Parts;
+use http::{HeaderValue, Method, Response, StatusCode};
+pub use schema::file_schema;
 
-use crate::net;
 use crate::proxy::Engine;
 
-/// For a request's head, and between requests.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// Well within the descriptors that are kept back from traffic.
-const MAX_CONNECTIONS: usize = 16;
+const TEXT: &str = "text/plain; charset=utf-8";
 
 pub struct Admin {
     pub engine: Arc<Engine>,
     /// From when every proxy listens until shutdown begins.
-    pub is_ready: AtomicBool,
+    pub is_ready: Cell<bool>,
+    /// One change at a time, so that what a handler has looked at still holds when it acts.
+    changing: tokio::sync::Mutex<()>,
+    connections: RefCell<Vec<listener::Connection>>,
 }
+
+/// A request that has been let in, with its whole body.
+struct Call {
+    head: Parts,
+    body: Bytes,
+    /// Decoded.
+    path: Vec<String>,
+    peer: SocketAddr,
+}
+
+type Answer = Response<String>;
 
 impl Admin {
-    /// Serves in the background, and returns the address as bound.
-    pub async fn listen(self: &Arc<Self>, address: SocketAddr) -> Result<SocketAddr, String> {
-        let explain = |error| net::bind_error(address, &error);
-        let listener = TcpListener::bind(address).await.map_err(explain)?;
-        let bound = listener.local_addr().map_err(explain)?;
-        tokio::spawn(self.clone().accept(listener));
-        Ok(bound)
+    pub fn new(engine: Arc<Engine>) -> Admin {
+        Admin { engine, is_ready: Cell::new(false), changing: Default::default(), connections: RefCell::default() }
     }
 
-    async fn accept(self: Arc<Self>, listener: TcpListener) {
-        let mut connections = std::collections::VecDeque::<tokio::task::JoinHandle<_>>::new();
-        loop {
-            let Ok((stream, _)) = listener.accept().await else {
-                tokio::time::sleep(Duration::from_millis(50)).await;
-                continue;
-            };
-            // The oldest makes room, so that idle or trickling clients cannot lock anyone out.
-            connections.retain(|connection| !connection.is_finished());
-            if connections.len() >= MAX_CONNECTIONS {
-                connections.pop_front().inspect(|oldest| oldest.abort());
-            }
-            let admin = self.clone();
-            let service = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(admin.answer(&request))));
-            let serving = Builder::new()
-                .timer(TokioTimer::new())
-                .header_read_timeout(PATIENCE)
-                .serve_connection(TokioIo::new(stream), service);
-            connections.push_back(tokio::spawn(serving));
-            tokio::task::yield_now().await;
+    /// `None` for a request that is not about health.
+    fn health(&self, head: &Parts) -> Option<Answer> {
+        Some(match head.uri.path() {
+            "/healthz" | "/readyz" if !is_reading(head) => wrong_method("GET, HEAD"),
+            "/readyz" if !self.is_ready.get() => text(StatusCode::SERVICE_UNAVAILABLE, "not ready"),
+            "/healthz" | "/readyz" => text(StatusCode::OK, "ok"),
+            _ => return None,
+        })
+    }
+
+    async fn metrics(&self, head: &Parts) -> Answer {
+        if !is_reading(head) {
+            return wrong_method("GET, HEAD");
+        }
+        // Off this thread, since a scrape of many proxies would hold up a change.
+        let engine = self.engine.clone();
+        match tokio::task::spawn_blocking(move || engine.scrape().map_err(|error| error.to_string())).await {
+            Ok(Ok(metrics)) => respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics),
+            Ok(Err(error)) => text(StatusCode::INTERNAL_SERVER_ERROR, &error),
+            Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
         }
     }
 
-    fn answer<B>(&self, request: &Request<B>) -> Response<String> {
-        let (status, text) = match (request.method(), request.uri().path()) {
-            (&Method::GET | &Method::HEAD, "/metrics") => match self.engine.scrape() {
-                Ok(text) => return respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text),
-                Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
-            },
-            (&Method::GET | &Method::HEAD, "/readyz") if !self.is_ready.load(Relaxed) => {
-                (StatusCode::SERVICE_UNAVAILABLE, "not ready".into())
-            }
-            (&Method::GET | &Method::HEAD, "/healthz" | "/readyz") => (StatusCode::OK, "ok".into()),
-            (_, "/metrics" | "/healthz" | "/readyz") => (StatusCode::METHOD_NOT_ALLOWED, "use GET".into()),
-            _ => (StatusCode::NOT_FOUND, "not found: try /metrics, /healthz or /readyz".into()),
-        };
-        let mut response = respond(status, "text/plain; charset=utf-8", text + "\n");
-        if status == StatusCode::METHOD_NOT_ALLOWED {
-            response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+    async fn control(&self, call: Call) -> Answer {
+        let _changing = if is_reading(&call.head) { None } else { Some(self.changing.lock().await) };
+        match call.path.first().map(String::as_str) {
+            Some("api") => api::answer(&self.engine, &call).await,
+            _ => toxiproxy::answer(&self.engine, &call).await,
         }
-        response
     }
 }
 
-fn respond(status: StatusCode, content_type: &'static str, body: String) -> Response<String> {
+impl Call {
+    fn segments(&self) -> Vec<&str> {
+        self.path.iter().map(String::as_str).collect()
+    }
+
+    /// For the log: which API, from where, and with what program.
+    fn source(&self, api: &str) -> String {
+        let agent = self.head.headers.get(http::header::USER_AGENT).and_then(|agent| agent.to_str().ok());
+        let agent = agent.map(|agent| format!(" ({})", agent.chars().take(40).collect::<String>()));
+        format!("{api} from {}{}", self.peer.ip(), agent.unwrap_or_default())
+    }
+}
+
+fn is_reading(head: &Parts) -> bool {
+    matches!(head.method, Method::GET | Method::HEAD)
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: String) -> Answer {
     let mut response = Response::new(body);
     *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    if !response.body().is_empty() {
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        response.headers_mut().insert("x-content-type-options", HeaderValue::from_static("nosniff"));
+    }
     response
+}
+
+fn text(status: StatusCode, line: &str) -> Answer {
+    respond(status, TEXT, format!("{line}\n"))
+}
+
+fn json(status: StatusCode, value: impl serde::Serialize) -> Answer {
+    respond(status, "application/json", serde_json::to_string(&value).unwrap_or_default() + "\n")
+}
+
+/// The form of an error in both APIs.
+fn error(status: StatusCode, cause: &str) -> Answer {
+    json(status, serde_json::json!({ "error": cause, "status": status.as_u16() }))
+}
+
+fn empty(status: StatusCode) -> Answer {
+    respond(status, TEXT, String::new())
+}
+
+fn wrong_method(allowed: &'static str) -> Answer {
+    let mut answer = empty(StatusCode::METHOD_NOT_ALLOWED);
+    answer.headers_mut().insert(ALLOW, HeaderValue::from_static(allowed));
+    answer
 }

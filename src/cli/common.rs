@@ -5,12 +5,12 @@ use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::rc::Rc;
 
 use serde_json::json;
 
-use super::logging;
-use crate::admin::Admin;
+use super::{logging, steering};
+use crate::admin::{Access, Admin};
 use crate::net::{self, buffer, descriptors};
 use crate::proxy::{Engine, Options};
 use crate::units;
@@ -23,13 +23,18 @@ const MAX_DEFAULT_THREADS: usize = 4;
 #[group(skip)]
 #[command(next_help_heading = "Process")]
 pub struct Args {
-    /// Where to serve metrics and health, on loopback; or `off` [default: 127.0.0.1:8474]
+    /// Where to serve the control API, metrics and health; or `off` [default: 127.0.0.1:8474]
     #[arg(long, env = "TARPIT_ADMIN", value_name = "ADDR|off", value_parser = admin_address)]
     admin: Option<Switchable>,
+    #[command(flatten)]
+    pub token: steering::TokenArgs,
+    /// Allow an admin address beyond loopback without a token
+    #[arg(long, env = "TARPIT_ADMIN_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
+    admin_insecure: bool,
     /// A second listener with only metrics and health, on any address
     #[arg(long, env = "TARPIT_METRICS", value_name = "ADDR", value_parser = net::listen_address)]
     metrics: Option<SocketAddr>,
-    /// Worker threads [default: one for each CPU, up to 4]
+    /// Worker threads [default: the container's CPU limit, else one for each CPU up to 4]
     #[arg(long, env = "TARPIT_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     threads: Option<u16>,
     /// Makes random choices repeatable; wins over a file's `seed`
@@ -60,7 +65,7 @@ pub enum TakenAdminPort {
 
 /// A process with its admin listeners up, and no proxies yet.
 pub struct Process {
-    pub admin: Arc<Admin>,
+    pub admin: Rc<Admin>,
     admin_address: Option<SocketAddr>,
     metrics_address: Option<SocketAddr>,
     ports_file: Option<PathBuf>,
@@ -69,7 +74,9 @@ pub struct Process {
 impl Args {
     pub async fn start(&self, if_taken: TakenAdminPort) -> Result<Process, Box<dyn Error>> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = self.threads.map_or(cores.min(MAX_DEFAULT_THREADS), usize::from);
+        // Where a container or an affinity mask allows only some of the cores, someone has chosen that number.
+        let usual = if cores < net::cores_online() { cores } else { cores.min(MAX_DEFAULT_THREADS) };
+        let threads = self.threads.map_or(usual, usize::from);
         let limit = descriptors::raise_limit(threads);
         tracing::debug!(threads, descriptors = limit, "starting");
         buffer::set_limit(self.max_buffer);
@@ -78,12 +85,23 @@ impl Args {
             .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
         let state_folder = self.state_dir.clone().or(state_home.map(|home| home.join("tarpit")));
         let options = Options { threads, seed: self.seed, log_exchanges: self.logging.log_exchanges, state_folder };
-        let admin = Arc::new(Admin { engine: Arc::new(Engine::start(options).await?), is_ready: false.into() });
+        let admin = Rc::new(Admin::new(Engine::start(options).map_err(|error| error.to_string())?));
 
         let listen = async |flag, address| {
             let Some(address) = address else { return Ok(None) };
-            let bound = admin.listen(address).await.map_err(|error| format!("{error}; choose another with {flag}"))?;
-            tracing::info!("metrics at http://{bound}/metrics");
+            let access = match flag {
+                "--admin" => Access::for_admin(address, self.token.read()?, self.admin_insecure)?,
+                _ => Access::MetricsOnly,
+            };
+            if matches!(access, Access::Anyone) {
+                tracing::warn!("there is no token, so whoever reaches {address} can break traffic and open listeners");
+            }
+            let bound =
+                admin.listen(address, access).await.map_err(|error| format!("{error}; choose another with {flag}"))?;
+            tracing::info!(
+                "{} at http://{bound}/metrics",
+                if flag == "--admin" { "control API, and metrics" } else { "metrics" }
+            );
             Ok::<_, String>(Some(bound))
         };
         let admin_address =
@@ -148,10 +166,7 @@ fn admin_address(text: &str) -> Result<Switchable, String> {
     if text.trim().eq_ignore_ascii_case("off") {
         return Ok(Switchable(None));
     }
-    match net::listen_address(text)? {
-        address if address.ip().is_loopback() => Ok(Switchable(Some(address))),
-        _ => Err("the admin address must be on loopback; to be scraped from elsewhere, use --metrics".into()),
-    }
+    net::listen_address(text).map(Some).map(Switchable)
 }
 
 fn buffer_size(text: &str) -> Result<usize, String> {

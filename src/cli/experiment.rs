@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::Relaxed;
 
+use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use super::common::{self, TakenAdminPort, write_whole};
@@ -49,20 +49,28 @@ pub async fn experiment(args: Args) -> Exit {
 pub async fn run(plan: Plan, driver: &[OsString], options: Options) -> Exit {
     let _log = options.common.logging.start(LevelFilter::WARN);
     [&options.html, &options.json, &options.junit].into_iter().flatten().try_for_each(|path| check_writable(path))?;
-    let mut stops = Stops::listen()?;
+    let (mut stops, mut hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
+    // There is nothing to reload, so SIGHUP means that the terminal has gone.
+    let interrupted = async {
+        tokio::select! {
+            _ = stops.next() => {}
+            _ = hangups.recv() => {}
+        }
+    };
     let process = options.common.start(TakenAdminPort::PickAnother).await?;
     let display = Display::start(&plan, process.admin_address(), !driver.is_empty());
     let on_listening = || {
-        process.admin.is_ready.store(true, Relaxed);
+        process.admin.is_ready.set(true);
         process.write_ports_file().map(|()| process.variables())
     };
     let runner = Runner {
         engine: process.engine(),
         driver,
+        token: options.common.token.read()?,
         on_listening: &on_listening,
         on_progress: &|progress| display.show(progress),
     };
-    let report = runner.run(plan, async { _ = stops.next().await }).await?;
+    let report = runner.run(plan, interrupted).await?;
     drop(display);
 
     print(&report::terminal(&report, std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none()));

@@ -1,18 +1,22 @@
 //! The command line: one file per command. Results go to stdout, and logs to stderr.
 
 mod check;
+mod clear;
 mod common;
 mod demo;
 mod experiment;
+mod inject;
 mod logging;
 mod progress;
 mod run;
 mod signals;
+mod status;
+mod steering;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 const EXPECTATION_FAILED: u8 = 1;
 const COULD_NOT_RUN: u8 = 2;
@@ -34,10 +38,22 @@ enum Command {
     Demo(Box<experiment::Options>),
     /// Run the proxies of rule files or flags, reloading the files as they change
     Run(Box<run::Args>),
+    /// Add a rule to a running proxy, for five minutes unless told
+    Inject(inject::Args),
+    /// Lift rules in a running tarpit: a file's too, until it is edited
+    Clear(clear::Args),
+    /// Show what is armed and what is stuck in a running tarpit
+    Status(status::Args),
     /// Run phases and variants under load, and judge them
     Experiment(Box<experiment::Args>),
     /// Validate rule and experiment files, without binding anything
     Check(check::Args),
+    /// Print the JSON Schema of the files, for editors
+    Schema,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page, or write one for each command into a folder
+    Man { folder: Option<std::path::PathBuf> },
 }
 
 pub fn main() -> ExitCode {
@@ -46,11 +62,29 @@ pub fn main() -> ExitCode {
         Command::Demo(options) => block_on(demo::demo(*options)),
         Command::Experiment(args) => block_on(experiment::experiment(*args)),
         Command::Check(args) => check::check(args),
+        Command::Inject(args) => block_on(inject::inject(args)),
+        Command::Clear(args) => block_on(clear::clear(args)),
+        Command::Status(args) => block_on(status::status(args)),
+        Command::Schema => generate(|text| Ok(writeln!(text, "{:#}", crate::admin::file_schema()?)?)),
+        Command::Completions { shell } => generate(|text| {
+            clap_complete::generate(shell, &mut Cli::command(), "tarpit", text);
+            Ok(())
+        }),
+        Command::Man { folder: None } => generate(|text| Ok(clap_mangen::Man::new(Cli::command()).render(text)?)),
+        Command::Man { folder: Some(folder) } => generate(|_| Ok(clap_mangen::generate_to(Cli::command(), folder)?)),
     };
     ExitCode::from(exit.unwrap_or_else(|error| {
         let _ = writeln!(std::io::stderr(), "error: {error}");
         COULD_NOT_RUN
     }))
+}
+
+/// Prints what `write` produces.
+fn generate(write: impl FnOnce(&mut Vec<u8>) -> Result<(), Box<dyn std::error::Error>>) -> Exit {
+    let mut text = Vec::new();
+    write(&mut text)?;
+    print(&String::from_utf8_lossy(&text));
+    Ok(0)
 }
 
 fn block_on(command: impl Future<Output = Exit>) -> Exit {

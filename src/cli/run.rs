@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -27,8 +26,8 @@ const SETTLING_TIME: Duration = Duration::from_millis(100);
     after_help = "Example:\n  tarpit run --listen 8081 --upstream localhost:8080 --rule 'delay: 200ms, chance: 10%'"
 )]
 pub struct Args {
-    /// Rule files, or folders of them
-    #[arg(value_name = "FILE|DIR", required_unless_present = "listen")]
+    /// Rule files or folders of them, or a Toxiproxy config file. Without any, proxies are made through the API
+    #[arg(value_name = "FILE|DIR")]
     paths: Vec<PathBuf>,
     /// Without a file: where a proxy named `default` listens; a bare port means loopback
     #[arg(long, value_name = "ADDR", requires = "upstream")]
@@ -67,8 +66,14 @@ pub async fn run(args: Args) -> Exit {
     let config = watcher.load()?;
     let (mut stops, hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
     let process = args.common.start(TakenAdminPort::Fail).await?;
+    if config.proxies.is_empty() && process.admin_address().is_none() {
+        return Err("there is nothing to run: give a rule file, --listen and --upstream, or an admin address".into());
+    }
+    if config.proxies.is_empty() {
+        tracing::info!("no proxy yet: give a rule file or --listen and --upstream, or create one through the API");
+    }
     process.engine().apply(config).await?;
-    process.admin.is_ready.store(true, Relaxed);
+    process.admin.is_ready.set(true);
     process.write_ports_file()?;
     tracing::info!("ready");
 
@@ -79,7 +84,7 @@ pub async fn run(args: Args) -> Exit {
         status = wait_for(&mut child) => (status?, None),
         stop = stops.next() => (0, Some(stop)),
     };
-    process.admin.is_ready.store(false, Relaxed);
+    process.admin.is_ready.set(false);
     // Draining lifts the rules, and the summary is about them.
     let setups: Vec<_> = process.engine().proxies().iter().map(|proxy| (proxy.clone(), proxy.setup())).collect();
     let status = match stop {
@@ -154,7 +159,7 @@ async fn follow_files(mut watcher: Watcher, mut hangups: unix::Signal, process: 
             Err(error) => return error,
         };
         let applied = match loaded {
-            Some(Ok(config)) => process.engine().apply(config).await,
+            Some(Ok(config)) => process.engine().apply(config).await.map_err(|refusal| refusal.to_string()),
             Some(Err(mistake)) => Err(mistake.to_string()),
             None => continue,
         };
@@ -173,7 +178,7 @@ fn summarise(engine: &Engine, proxy: &Proxy, setup: &Setup) -> ProxySummary {
     let rules = setup.rules.all().iter().map(|armed| RuleSummary {
         name: armed.rule.name.to_string(),
         description: armed.rule.to_string(),
-        matched: armed.matched().max(armed.switch.fired()),
+        matched: armed.matched(),
         fired: armed.switch.fired(),
     });
     ProxySummary {

@@ -22,7 +22,7 @@ pub fn check(proxies: &[ProxyConfig], nodes: &[(Node, Node)]) -> Result<(), Mist
                 format!("{} has a proxy named `{}` too: rename one", nodes[first].0.origin(), proxy.name),
             );
         }
-        if proxy.listen.port() != 0 {
+        if proxy.is_listening && proxy.listen.port() != 0 {
             let on_port = by_port.entry(proxy.listen.port()).or_default();
             if let Some(other) =
                 on_port.iter().map(|&other| &proxies[other]).find(|other| overlap(other.listen, proxy.listen))

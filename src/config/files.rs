@@ -17,9 +17,15 @@ const MAX_FILE_SIZE: u64 = 16 << 20;
 #[derive(Clone, Default, PartialEq)]
 pub struct Files {
     contents: BTreeMap<PathBuf, Result<Arc<[u8]>, String>>,
+    are_forbidden: bool,
 }
 
 impl Files {
+    /// For input from the API, which must not be able to make tarpit read its disk.
+    pub fn forbidden() -> Files {
+        Files { are_forbidden: true, ..Files::default() }
+    }
+
     /// Files as given, and the rule files directly inside folders. Hidden ones are left out, as a ConfigMap needs.
     pub fn list(paths: &[PathBuf]) -> Result<Vec<PathBuf>, Mistake> {
         let mut files = Vec::new();
@@ -42,7 +48,8 @@ impl Files {
     pub fn reread(&self, paths: &[PathBuf]) -> Files {
         let listed = Files::list(paths).unwrap_or_default();
         let pipes = self.contents.iter().filter(|(path, _)| path.metadata().is_ok_and(|file| !file.is_file()));
-        let mut fresh = Files { contents: pipes.map(|(path, bytes)| (path.clone(), bytes.clone())).collect() };
+        let mut fresh =
+            Files { contents: pipes.map(|(path, bytes)| (path.clone(), bytes.clone())).collect(), ..Files::default() };
         for path in listed.iter().chain(self.contents.keys().filter(|path| !is_rule_file(path) || path.exists())) {
             let _ = fresh.read(path);
         }
@@ -59,6 +66,9 @@ impl Files {
 
     /// The file that `node` names, relative to the file in which it stands.
     pub fn named_by(&mut self, node: &Node) -> Result<Arc<[u8]>, Mistake> {
+        if self.are_forbidden {
+            return Err(node.mistake("input through the API cannot name a file: define this proxy in a rule file"));
+        }
         let folder = Path::new(node.origin()).parent().unwrap_or(Path::new(""));
         node.read(|name| self.read(&folder.join(name.trim())))
     }

@@ -4,6 +4,7 @@ mod conflicts;
 mod files;
 mod proxy;
 mod tls;
+mod toxiproxy;
 mod upstream;
 mod watch;
 
@@ -12,13 +13,14 @@ use std::path::PathBuf;
 pub use files::Files;
 pub use proxy::{OTHER_ROUTE, ProxyConfig, Route};
 pub use tls::{ListenerTls, read_client_tls};
+pub use toxiproxy::toxiproxy_address;
 pub use upstream::{Scheme, UpstreamConfig, read_url};
 pub use watch::Watcher;
 
 use crate::syntax::{self, Mistake, Node};
 use crate::units;
 
-const MAX_PROXIES: usize = 10_000;
+pub const MAX_PROXIES: usize = 10_000;
 
 #[derive(Default)]
 pub struct Config {
@@ -58,8 +60,12 @@ impl Config {
             documents.push(document?);
         }
         documents.extend(inputs.flags.as_ref().map(ProxyFlags::document).transpose()?);
-        let (mut seed, mut proxies) = (None, Vec::new());
+        let (mut seed, mut proxies, mut listed) = (None, Vec::new(), Vec::new());
         for document in &documents {
+            if document.is_list() {
+                listed.extend_from_slice(document.list()?);
+                continue;
+            }
             let fields = document.fields(&["seed", "proxies"])?;
             match (seed, fields.read("seed", units::whole)?) {
                 (Some(first), Some(second)) if first != second => {
@@ -69,23 +75,30 @@ impl Config {
             }
             proxies.extend_from_slice(fields.with("proxies", Node::entries)?.unwrap_or_default());
         }
-        if proxies.is_empty() {
+        if proxies.is_empty() && !inputs.paths.is_empty() && !documents.iter().any(Node::is_list) {
             let paths: Vec<_> = inputs.paths.iter().map(|path| path.display().to_string()).collect();
             return Err(Mistake::new(format!("{}: no proxy is defined: add one under `proxies:`", paths.join(", "))));
         }
-        let proxies = Config::read_proxies(&proxies, files)?;
-        Ok(Config { seed, proxies, hash: files.hash(&format!("{:?}", inputs.flags)) })
+        let mut configs = Config::read_each(&proxies, files)?;
+        for entry in listed {
+            configs.push(toxiproxy::read_entry(&entry)?);
+            proxies.push((entry.clone(), entry));
+        }
+        conflicts::check(&configs, &proxies)?;
+        Ok(Config { seed, proxies: configs, hash: files.hash(&format!("{:?}", inputs.flags)) })
     }
 
     /// `nodes` has each proxy's name and value.
     pub fn read_proxies(nodes: &[(Node, Node)], files: &mut Files) -> Result<Vec<ProxyConfig>, Mistake> {
+        let proxies = Config::read_each(nodes, files)?;
+        conflicts::check(&proxies, nodes).map(|()| proxies)
+    }
+
+    fn read_each(nodes: &[(Node, Node)], files: &mut Files) -> Result<Vec<ProxyConfig>, Mistake> {
         if let Some((extra, _)) = nodes.get(MAX_PROXIES) {
             return Err(extra.mistake(format!("one process takes at most {MAX_PROXIES} proxies")));
         }
-        let proxies =
-            nodes.iter().map(|(name, node)| ProxyConfig::read(name, node, files)).collect::<Result<Vec<_>, _>>()?;
-        conflicts::check(&proxies, nodes)?;
-        Ok(proxies)
+        nodes.iter().map(|(name, node)| ProxyConfig::read(name, node, files)).collect()
     }
 }
 
@@ -93,7 +106,7 @@ impl Config {
 pub fn is_experiment(bytes: &[u8]) -> bool {
     let document = syntax::parse_with("", bytes, &|_| Ok(String::new()));
     document.is_ok_and(|document| {
-        ["phases", "services", "load", "variants", "expect"].iter().any(|key| document.get(key).is_some())
+        ["phases", "services", "remote", "load", "variants", "expect"].iter().any(|key| document.get(key).is_some())
     })
 }
 

@@ -18,11 +18,14 @@ const KEYS: [&str; 9] =
 pub struct ProxyConfig {
     pub name: String,
     pub listen: SocketAddr,
+    pub is_listening: bool,
     pub tls: Option<ListenerTls>,
     pub upstream: UpstreamConfig,
     pub routes: Vec<Route>,
     pub rules: Vec<Rule>,
     pub guards: Vec<Guard>,
+    /// A hash of the file that it stands in.
+    pub text: u64,
 }
 
 #[derive(Clone)]
@@ -44,7 +47,7 @@ impl ProxyConfig {
 
         let route_names: Vec<String> =
             routes.iter().map(|route| route.name.clone()).chain([OTHER_ROUTE.into()]).collect();
-        let context = MatchContext { protocol, stage: Stage::Request, routes: &route_names };
+        let context = MatchContext { protocol, stage: Stage::Request, routes: Some(&route_names) };
         let mut rules = Rule::read_all(fields.with("rules", Node::list)?.unwrap_or_default(), context)?;
         rules.extend(fields.with("envoy_headers", |node| rule::read_envoy_rules(node, context))?.unwrap_or_default());
 
@@ -52,7 +55,17 @@ impl ProxyConfig {
 
         let known_as = [name.clone(), upstream.endpoint.host.clone(), listen.ip().to_string()];
         let tls = fields.with("tls", |node| ListenerTls::read(node, protocol, &known_as, files))?.flatten();
-        Ok(ProxyConfig { name, listen, tls, upstream, routes, rules, guards })
+        Ok(ProxyConfig {
+            name,
+            listen,
+            tls,
+            upstream,
+            routes,
+            rules,
+            guards,
+            is_listening: true,
+            text: node.source_hash(),
+        })
     }
 }
 
@@ -65,7 +78,7 @@ fn read_routes(node: &Node, protocol: Protocol) -> Result<Vec<Route>, Mistake> {
         fields.forbid(&["route", "status"], "cannot select a route, which is chosen from the request alone")?;
         Ok(Route {
             name: name.read(rule::read_name)?,
-            matcher: Matcher::from_fields(&fields, MatchContext { protocol, stage: Stage::Request, routes: &[] })?,
+            matcher: Matcher::from_fields(&fields, MatchContext { protocol, stage: Stage::Request, routes: None })?,
             streaming: fields.with("streaming", Node::flag)?.unwrap_or(false),
         })
     };

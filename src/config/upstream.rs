@@ -32,6 +32,8 @@ const SCHEMES: [(&str, Scheme); 5] = [
 pub struct UpstreamConfig {
     pub scheme: Scheme,
     pub endpoint: Endpoint,
+    /// The host and port as they were written, which Toxiproxy's clients expect back.
+    pub written: Arc<str>,
     /// Sent in place of the caller's `Host`.
     pub host: Option<Authority>,
     pub tls: Option<Arc<UpstreamTls>>,
@@ -57,7 +59,7 @@ impl UpstreamConfig {
     pub(super) fn read(proxy: &Fields, files: &mut Files) -> Result<UpstreamConfig, Mistake> {
         let node = proxy.require("upstream", "localhost:8080")?;
         let (scheme, endpoint) = node.read(read_url)?;
-        let mut upstream = UpstreamConfig { scheme, endpoint, host: None, tls: None, tls_hash: 0 };
+        let mut upstream = UpstreamConfig::plain(scheme, endpoint.clone(), &endpoint.to_string());
         if matches!(scheme, Scheme::Https | Scheme::Tls) {
             let (tls, hash) = tls::read_client_tls(proxy.get("upstream_tls"), node, &upstream.endpoint.host, files)?;
             (upstream.tls, upstream.tls_hash) = (Some(Arc::new(tls)), hash);
@@ -81,6 +83,10 @@ impl UpstreamConfig {
         Ok(upstream)
     }
 
+    pub(super) fn plain(scheme: Scheme, endpoint: Endpoint, written: &str) -> UpstreamConfig {
+        UpstreamConfig { scheme, endpoint, written: written.into(), host: None, tls: None, tls_hash: 0 }
+    }
+
     /// The upstream's own name, as a `Host` header gives it.
     pub fn authority(&self) -> Option<Authority> {
         let full = self.endpoint.to_string();
@@ -91,8 +97,8 @@ impl UpstreamConfig {
 
 impl PartialEq for UpstreamConfig {
     fn eq(&self, other: &Self) -> bool {
-        (self.scheme, &self.endpoint, &self.host, self.tls_hash)
-            == (other.scheme, &other.endpoint, &other.host, other.tls_hash)
+        (self.scheme, &self.endpoint, &self.written, &self.host, self.tls_hash)
+            == (other.scheme, &other.endpoint, &other.written, &other.host, other.tls_hash)
     }
 }
 

@@ -7,6 +7,7 @@ use tokio::process::Command;
 
 use super::expect::Condition;
 use super::plan::Variant;
+use super::remote::Fleet;
 use super::sampler::{Sampler, TICK};
 use super::verdict::{Cut, Findings};
 use crate::config::Config;
@@ -15,6 +16,8 @@ use crate::report::{self, Figures, Subject};
 
 /// An outside driver that was told to run as long as the phases needs a moment more to end by itself.
 const DRIVER_GRACE: Duration = Duration::from_secs(2);
+/// A look that comes this late means that the whole process was stalled, and the figures with it.
+const MAX_STALL: Duration = Duration::from_millis(500);
 const SETTLING_CHECK: Duration = Duration::from_millis(10);
 
 pub struct Progress<'a> {
@@ -34,6 +37,9 @@ pub struct Conductor<'a> {
     /// The start of each phase, and the end of the last.
     bounds: Vec<Instant>,
     on_progress: &'a dyn Fn(Progress),
+    fleets: Vec<Fleet>,
+    longest_stall: Duration,
+    is_past_last_phase: bool,
     /// Those that have begun.
     phases: Vec<report::Phase>,
 }
@@ -42,10 +48,20 @@ impl<'a> Conductor<'a> {
     pub fn new(
         variant: &'a Variant,
         sampler: Sampler<'a>,
+        fleets: Vec<Fleet>,
         bounds: Vec<Instant>,
         on_progress: &'a dyn Fn(Progress),
     ) -> Self {
-        Conductor { variant, sampler, bounds, on_progress, phases: Vec::new() }
+        Conductor {
+            variant,
+            sampler,
+            fleets,
+            bounds,
+            on_progress,
+            phases: Vec::new(),
+            longest_stall: Duration::ZERO,
+            is_past_last_phase: false,
+        }
     }
 
     /// The outside driver is left in `driver`, for the caller to end.
@@ -78,10 +94,12 @@ impl<'a> Conductor<'a> {
             while next < end {
                 next = (next + TICK).min(end);
                 timer::sleep_until(next).await;
-                self.look(false)?;
+                self.longest_stall = self.longest_stall.max(next.elapsed());
+                self.look()?;
                 check_driver(driver, Duration::ZERO).await?;
             }
         }
+        self.is_past_last_phase = true;
         // The last phase's faults stay until its requests have ended, or those would fare better than they should.
         let longest = self.variant.scenario.loads.iter().map(|load| load.timeout).max().unwrap_or_default();
         let (deadline, mut next_look) = (Instant::now() + longest + TICK, Instant::now() + TICK);
@@ -90,36 +108,32 @@ impl<'a> Conductor<'a> {
             tokio::time::sleep(SETTLING_CHECK).await;
             if Instant::now() >= next_look {
                 next_look += TICK;
-                self.look(true)?;
+                self.look()?;
             }
         }
         check_driver(driver, DRIVER_GRACE).await
     }
 
-    async fn enter(&mut self, index: usize, config: Config) -> Result<(), String> {
-        let (name, sources) = (&self.variant.scenario.phases[index].name, &self.sampler.sources);
+    async fn enter(&mut self, index: usize, config: Config) -> Result<(), Cut> {
+        let (phase, sources) = (&self.variant.scenario.phases[index], &self.sampler.sources);
         let [start, end] = [index, index + 1].map(|bound| (self.bounds[bound] - self.bounds[0]).as_secs_f64());
-        let faults = config
-            .proxies
-            .iter()
-            .flat_map(|proxy| proxy.rules.iter().map(|rule| format!("{rule}, on {}", proxy.name)))
-            .collect();
-        let guards = config
-            .proxies
-            .iter()
-            .flat_map(|proxy| proxy.guards.iter().map(|guard| format!("{guard}, on {}", proxy.name)))
-            .collect();
-        self.phases.push(report::Phase { name: name.clone(), start, end, faults, guards, figures: Figures::new() });
-        sources.meters.enter(&self.variant.name, name);
+        let (name, faults, guards) = (phase.name.clone(), phase.faults.clone(), phase.guards.clone());
+        self.phases.push(report::Phase { name, start, end, faults, guards, figures: Figures::new() });
+        sources.meters.enter(&self.variant.name, &phase.name);
+        self.fleets.iter().zip(&phase.orders).for_each(|(fleet, orders)| fleet.enter(index, orders));
         sources.engine.apply(config).await?;
         self.sampler.read_rules_and_guards(index);
         Ok(())
     }
 
     /// Samples, shows progress, and checks whether to abort.
-    fn look(&mut self, is_settling: bool) -> Result<(), Cut> {
+    fn look(&mut self) -> Result<(), Cut> {
         let (index, scenario) = (self.phases.len() - 1, &self.variant.scenario);
-        self.sampler.tick(index);
+        let is_settling = self.is_past_last_phase;
+        self.sampler.tick(index + usize::from(is_settling));
+        if let Some(refusal) = self.sampler.sources.remotes.iter().find_map(|news| news.borrow_mut().refusal.take()) {
+            return Err(Cut::Aborted(refusal));
+        }
         let [in_phase, overall] = [Some(index), None].map(|phase| self.sampler.figures_lately(phase));
         let abort =
             self.variant.abort_if.chunk_by(|a, b| (a.entry, &a.key.name, &a.phase) == (b.entry, &b.key.name, &b.phase));
@@ -148,10 +162,19 @@ impl<'a> Conductor<'a> {
     }
 
     /// Hands over what was measured, however the run ended.
-    pub fn conclude(mut self, findings: &mut Findings) {
-        let Some(last) = self.phases.len().checked_sub(1) else { return };
-        self.sampler.tick(last);
+    pub async fn conclude(mut self, findings: &mut Findings) {
         let (now, name, scenario) = (Instant::now(), &self.variant.name, &self.variant.scenario);
+        join_all(self.fleets.into_iter().map(Fleet::release)).await;
+        for mut news in self.sampler.sources.remotes.iter().map(|news| news.borrow_mut()) {
+            news.problems.iter().for_each(|problem| findings.invalid(name, problem));
+            findings.notes.append(&mut news.notes);
+        }
+        let Some(last) = self.phases.len().checked_sub(1) else { return };
+        self.sampler.tick(last + usize::from(self.is_past_last_phase));
+        self.sampler.sources.ledgers.iter().for_each(|ledger| ledger.lock().close(now));
+        if self.longest_stall > MAX_STALL {
+            findings.invalid(name, &format!("tarpit itself was stalled for {:.1} s", self.longest_stall.as_secs_f64()));
+        }
         for (index, phase) in self.phases.iter_mut().enumerate() {
             (phase.end, phase.figures) =
                 (phase.end.min((now - self.bounds[0]).as_secs_f64()), self.sampler.figures(Some(index), now));
@@ -170,6 +193,7 @@ impl<'a> Conductor<'a> {
         }
         let (times, series, subjects) =
             (self.sampler.timeline.times, self.sampler.timeline.series, scenario.subjects.clone());
+        findings.fired.push(self.sampler.fired);
         findings.variants.push(report::Variant {
             name: name.clone(),
             phases: self.phases,

@@ -3,13 +3,13 @@
 //! Everything runs over real sockets. The load and the stand-in services each have a thread of their own, apart from
 //! the proxies' workers and from this module's control of the phases.
 
-mod client;
 mod conductor;
 mod expect;
 mod load;
 mod meters;
 mod plan;
 mod process;
+mod remote;
 mod runner;
 mod sampler;
 mod scenario;

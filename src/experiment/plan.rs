@@ -16,11 +16,12 @@ use crate::rule::read_name;
 use crate::syntax::{self, Mistake, Node, unknown};
 use crate::units::{self, Time};
 
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 15] = [
     "name",
     "seed",
     "proxies",
     "services",
+    "remote",
     "processes",
     "load",
     "watch",
@@ -83,6 +84,14 @@ impl Plan {
                 documents.push(document.clone());
             }
         }
+        if fields.get("seed").is_some_and(|seed| {
+            seed.text().is_ok_and(|seed| assignments[0].iter().any(|(name, _)| seed.contains(&format!("${{{name}}}"))))
+        }) {
+            return Err(fields.mistake(
+                "seed",
+                "all variants share one seed, so that they can be compared: repeat the run with --seed",
+            ));
+        }
         for (index, document) in documents.iter().enumerate() {
             let conditions = |key| expect::read(document.get(key), &variants, index);
             (variants[index].expect, variants[index].abort_if) = (conditions("expect")?, conditions("abort_if")?);
@@ -94,7 +103,11 @@ impl Plan {
             name: fields
                 .with("name", Node::text)?
                 .map_or_else(file_name, |name| name.trim().replace(char::is_control, " ")),
-            seed: fields.read("seed", units::whole)?,
+            seed: documents
+                .first()
+                .and_then(|first| first.get("seed"))
+                .map(|seed| seed.read(units::whole))
+                .transpose()?,
             swept: (!variables.is_empty()).then(|| variables.join(", ")),
             variants,
         })

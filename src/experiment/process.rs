@@ -7,7 +7,6 @@ use std::time::Duration;
 use tokio::process::Command;
 use tokio::time::timeout;
 
-use super::client::Client;
 use super::target::{Addresses, Known, Target};
 use crate::config::{Files, Scheme, read_url};
 use crate::net::{Child, Dialer, Endpoint, Instant};
@@ -99,7 +98,7 @@ impl Process {
                 Some(Probe::Connect(endpoint)) => {
                     Dialer::new(endpoint.clone()).connect(None).await.map(drop).map_err(|error| error.to_string())
                 }
-                Some(Probe::Http(target)) => match Client::new(target, &Addresses::new()).get(&target.path).await {
+                Some(Probe::Http(target)) => match target.client(&Addresses::new()).get(&target.path).await {
                     Ok(reply) if reply.status.is_server_error() => Err(format!("it answered {}", reply.status)),
                     reply => reply.map(drop).map_err(|failure| failure.to_string()),
                 },

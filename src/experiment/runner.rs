@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::process::Command;
@@ -16,14 +16,16 @@ use super::conductor::{Conductor, Progress};
 use super::load::{self, Ledger};
 use super::meters::Meters;
 use super::plan::{Plan, Variant};
+use super::remote::Fleet;
 use super::sampler::{Sampler, Sources};
 use super::scenario::Scenario;
 use super::service::{self, Running};
 use super::target::Addresses;
 use super::verdict::{self, Cut, Findings};
+use crate::admin::Token;
 use crate::config::{Config, ProxyConfig};
 use crate::net::{Child, Instant, Port, descriptors, timer};
-use crate::proxy::{Engine, Workers};
+use crate::proxy::{Engine, Refusal, Workers};
 use crate::report::Report;
 
 /// From when all is ready until the first phase, for the load's thread to get going.
@@ -37,6 +39,8 @@ pub struct Runner<'a> {
     pub engine: &'a Engine,
     /// An outside load driver and its arguments, or nothing.
     pub driver: &'a [OsString],
+    /// For sidecars, where the file gives none.
+    pub token: Option<Token>,
     /// Called when a variant's proxies listen. Returns variables for the programs that are started.
     pub on_listening: &'a dyn Fn() -> Result<Variables, String>,
     pub on_progress: &'a dyn Fn(Progress),
@@ -45,7 +49,8 @@ pub struct Runner<'a> {
 /// What a variant has started. The threads end when this is dropped, and their connections with them.
 #[derive(Default)]
 struct Started {
-    threads: Vec<Workers>,
+    load: Option<Workers>,
+    services: Option<Workers>,
     processes: Vec<(String, Child)>,
     driver: Option<Child>,
 }
@@ -71,10 +76,10 @@ impl Runner<'_> {
                 );
             }
             for (name, child) in &mut started.processes {
-                let status = child.ended_within(Duration::ZERO).await;
-                findings.notes.extend(status.map(|status| {
-                    format!("In {}, the process `{name}` ended by itself, with status {status}.", variant.name)
-                }));
+                if let Some(status @ 1..) = child.ended_within(Duration::ZERO).await {
+                    findings
+                        .invalid(&variant.name, &format!("the process `{name}` ended by itself, with status {status}"));
+                }
             }
             self.clean_up(started).await?;
             meters.clear();
@@ -106,8 +111,14 @@ impl Runner<'_> {
                 .processes
                 .push((process.name.clone(), unless(interrupted.as_mut(), process.start(&variables)).await?));
         }
+        let fleets = scenario.remotes.iter().enumerate().map(async |(index, remote)| {
+            let orders: Vec<_> = scenario.phases.iter().map(|phase| &phase.orders[index]).collect();
+            Fleet::start(remote, &orders, self.token.clone()).await
+        });
+        let fleets = unless(interrupted.as_mut(), try_join_all(fleets)).await?;
 
-        let thread = Workers::start("load", 1, &self.engine.metrics).await.map_err(|error| error.to_string())?;
+        let thread =
+            Workers::start("load", 1, Some(self.engine.metrics.timer_lateness())).map_err(|error| error.to_string())?;
         let mut bounds = vec![Instant::now() + LEAD_TIME];
         scenario.phases.iter().for_each(|phase| bounds.push(bounds[bounds.len() - 1] + phase.length));
         let ledgers: Vec<_> =
@@ -116,19 +127,22 @@ impl Runner<'_> {
             let (meter, addresses, seed) = (meters.load(&load.name), addresses.clone(), findings.seed);
             thread.on_next(move || load::generate(load, ledger, meter, &addresses, seed));
         }
-        started.threads.push(thread);
+        started.load = Some(thread);
 
+        let remotes = fleets.iter().map(Fleet::news).collect();
         let watches = scenario.watches.iter().map(|_| Default::default()).collect();
-        let sampler =
-            Sampler::new(Sources { engine: self.engine, meters, scenario, ledgers, services, watches }, bounds[0]);
+        let sampler = Sampler::new(
+            Sources { engine: self.engine, meters, scenario, ledgers, services, watches, remotes },
+            bounds[0],
+        );
         let driver = self.driver.split_first().map(|(program, arguments)| {
             let mut command = Command::new(program);
             command.args(arguments).envs(variables).env("TARPIT_VARIANT", &variant.name);
             command
         });
-        let mut conductor = Conductor::new(variant, sampler, bounds, self.on_progress);
+        let mut conductor = Conductor::new(variant, sampler, fleets, bounds, self.on_progress);
         let ran = unless(interrupted, conductor.run(configs, driver, &mut started.driver)).await;
-        conductor.conclude(findings);
+        conductor.conclude(findings).await;
         ran
     }
 
@@ -142,20 +156,23 @@ impl Runner<'_> {
     ) -> Result<Vec<Arc<Running>>, String> {
         let running: Vec<_> = scenario.services.iter().map(Running::new).collect();
         let (services, shared, addresses) = (scenario.services.clone(), running.clone(), addresses.clone());
-        let thread = Workers::start("services", 1, &self.engine.metrics).await.map_err(|error| error.to_string())?;
+        let thread = Workers::start("services", 1, Some(self.engine.metrics.timer_lateness()))
+            .map_err(|error| error.to_string())?;
         let serving = thread.run(move || service::serve(services, shared, ports, &addresses, seed)).await;
-        started.threads.push(thread);
+        started.services = Some(thread);
         serving.transpose().map(|_| running).map_err(|error| error.to_string())
     }
 
-    /// The load and the stand-ins go first, so that lifting the faults does not set off the requests that they had left hanging.
-    async fn clean_up(&self, Started { threads, processes, driver }: Started) -> Result<(), String> {
-        drop(threads);
+    /// The load goes first, so that lifting the faults does not set off what it left hanging. The stand-ins go last,
+    /// so that no outside caller finds them gone.
+    async fn clean_up(&self, Started { load, services, processes, driver }: Started) -> Result<(), Refusal> {
+        drop(load);
         self.engine.wait_for_connections(Duration::from_millis(50)).await;
-        self.engine.lift_all().await;
+        self.engine.clear(None, None, "the end of the variant").await?;
         let driver = driver.map(|driver| driver.stop(Signal::INT, PATIENCE));
         join_all(driver.into_iter().chain(processes.into_iter().map(|(_, child)| child.stop(Signal::TERM, PATIENCE))))
             .await;
+        drop(services);
         self.engine.wait_for_connections(Duration::from_millis(200)).await;
         self.engine.apply(Config::default()).await
     }

@@ -1,7 +1,7 @@
 //! Reads every part of a running variant a few times a second, and keeps the figures of each phase.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::load::{Ledger, Tally};
 use super::meters::Meters;
+use super::remote::News;
 use super::scenario::Scenario;
 use super::service::Running;
 use super::target::Place;
@@ -36,20 +37,23 @@ pub struct Sources<'a> {
     pub ledgers: Vec<Arc<Mutex<Ledger>>>,
     pub services: Vec<Arc<Running>>,
     pub watches: Vec<Rc<RefCell<Samples>>>,
+    pub remotes: Vec<Rc<RefCell<News>>>,
 }
 
 pub struct Sampler<'a> {
     pub sources: Sources<'a>,
     start: Instant,
     last_tick: Instant,
-    /// Each phase's, and then the whole run's.
+    /// Each phase's, those of the wait after the last, and the whole run's.
     figures: Vec<Figures>,
     /// What each counter read at the last tick, by its key and its proxy.
     counted: BTreeMap<(Key, String), u64>,
     /// With how often each had fired. A rule that is armed again is a new switch.
-    rules: HashMap<*const Switch, (Arc<Switch>, u64)>,
-    /// For each tick: when it began, and what ended during it for each load.
-    recent: VecDeque<(Instant, Vec<Tally>)>,
+    rules: HashMap<*const Switch, (String, Arc<Switch>, u64)>,
+    /// The proxy and name of each rule that has fired.
+    pub fired: BTreeSet<(String, String)>,
+    /// For each tick: when it began, its phase, and what ended during it for each load.
+    recent: VecDeque<(Instant, usize, Vec<Tally>)>,
     point: Point,
     pub timeline: Timeline,
 }
@@ -65,7 +69,7 @@ struct Point {
 
 impl<'a> Sampler<'a> {
     pub fn new(sources: Sources<'a>, start: Instant) -> Self {
-        let figures = || vec![Figures::new(); sources.scenario.phases.len() + 1];
+        let figures = || vec![Figures::new(); sources.scenario.phases.len() + 2];
         let point = || Point::new(start, sources.ledgers.len());
         let (counted, rules, recent) = Default::default();
         let mut sampler = Sampler {
@@ -75,6 +79,7 @@ impl<'a> Sampler<'a> {
             last_tick: start,
             counted,
             rules,
+            fired: BTreeSet::new(),
             recent,
             timeline: Timeline::default(),
             sources,
@@ -89,11 +94,12 @@ impl<'a> Sampler<'a> {
     /// Adds what has happened since the last tick to `phase`.
     pub fn tick(&mut self, phase: usize) {
         let now = Instant::now();
-        self.read_loads(now);
+        self.read_loads(phase, now);
         self.read_services(phase);
         self.read_proxies(phase);
         self.read_rules_and_guards(phase);
         self.read_watches(phase);
+        self.read_remotes();
         self.last_tick = now;
 
         let length = self.sources.scenario.duration();
@@ -111,7 +117,7 @@ impl<'a> Sampler<'a> {
         self.sources.ledgers.iter().for_each(|ledger| ledger.lock().add_figures(phase, now, &mut figures));
         for proxy in self.sources.scenario.names(Subject::Proxy) {
             let figure = |measure| figures.get(&Subject::Proxy.key(proxy, measure)).copied().unwrap_or(0.0);
-            if let (ok, requests @ 1.0..) = (figure("ok"), figure("requests")) {
+            if let (ok, requests @ 1.0..) = (figure("ok"), figure("requests") + figure("stuck")) {
                 figures.insert(Subject::Proxy.key(proxy, "success"), ok / requests);
             }
         }
@@ -121,15 +127,20 @@ impl<'a> Sampler<'a> {
     /// Like [`Sampler::figures`], but a load's rates, share of successes and latency are those of the last seconds.
     pub fn figures_lately(&self, phase: Option<usize>) -> Figures {
         let mut figures = self.figures(phase, self.last_tick);
-        let span = self.recent.front().map(|(since, _)| self.last_tick - *since).filter(|span| *span >= RECENT - TICK);
-        for (name, tally) in self.sources.scenario.names(Subject::Load).zip(self.recent_tallies()) {
+        let ticks = || self.recent.iter().filter(|(_, of, _)| phase.is_none_or(|phase| phase == *of));
+        let span = ticks().next().map(|(since, ..)| self.last_tick - *since).filter(|span| *span >= RECENT - TICK);
+        for (index, name) in self.sources.scenario.names(Subject::Load).enumerate() {
+            let mut tally = Tally::default();
+            ticks().for_each(|(.., loads)| tally.add(&loads[index]));
+            let rates = [("goodput", tally.ok), ("throughput", tally.ok + tally.failed)];
+            // A hang ends nothing, so it would never show.
+            self.sources.ledgers[index].lock().add_overdue(self.last_tick, &mut tally);
             let per_second = |count: u64| span.map(|span| count as f64 / span.as_secs_f64());
             let quality = tally
                 .quality()
                 .map(|(measure, value)| (measure, value.filter(|_| tally.ok + tally.failed >= MIN_RECENT_REQUESTS)));
-            for (measure, value) in quality
-                .into_iter()
-                .chain([("goodput", per_second(tally.ok)), ("throughput", per_second(tally.ok + tally.failed))])
+            for (measure, value) in
+                quality.into_iter().chain(rates.map(|(measure, count)| (measure, per_second(count))))
             {
                 match value {
                     Some(value) => figures.insert(Subject::Load.key(name, measure), value),
@@ -140,14 +151,7 @@ impl<'a> Sampler<'a> {
         figures
     }
 
-    /// What ended in the last seconds, for each load.
-    fn recent_tallies(&self) -> Vec<Tally> {
-        let mut sums = vec![Tally::default(); self.sources.ledgers.len()];
-        self.recent.iter().for_each(|(_, tick)| sums.iter_mut().zip(tick).for_each(|(sum, tally)| sum.add(tally)));
-        sums
-    }
-
-    fn read_loads(&mut self, now: Instant) {
+    fn read_loads(&mut self, phase: usize, now: Instant) {
         let mut tick = Vec::new();
         for (ledger, load) in self.sources.ledgers.iter().zip(&self.sources.scenario.loads) {
             let mut ledger = ledger.lock();
@@ -155,8 +159,8 @@ impl<'a> Sampler<'a> {
             tick.push(ledger.take_recent());
         }
         self.point.loads.iter_mut().zip(&tick).for_each(|(sum, tally)| sum.add(tally));
-        self.recent.push_back((self.last_tick, tick));
-        while self.recent.pop_front_if(|(since, _)| now - *since > RECENT + TICK / 2).is_some() {}
+        self.recent.push_back((self.last_tick, phase, tick));
+        while self.recent.pop_front_if(|(since, ..)| now - *since > RECENT + TICK / 2).is_some() {}
     }
 
     fn read_services(&mut self, phase: usize) {
@@ -184,6 +188,7 @@ impl<'a> Sampler<'a> {
             self.count(phase, key("requests"), "", totals.by_outcome.values().sum());
             let good = self.count(phase, key("ok"), "", totals.good);
             *self.point.good_by_proxy.entry(proxy.name.clone()).or_default() += good;
+            self.fold(phase, key("stuck"), totals.stuck as f64, |_, newer| newer);
             let peak = proxy.meter.in_flight.take().1 as f64;
             self.fold(phase, key("in_flight_peak"), peak, f64::max);
             self.point.raise(key("in_flight"), Some(peak));
@@ -207,7 +212,7 @@ impl<'a> Sampler<'a> {
         for proxy in self.sources.engine.proxies().iter() {
             let setup = proxy.setup();
             for armed in setup.rules.all() {
-                self.rules.entry(Arc::as_ptr(&armed.switch)).or_insert((armed.switch.clone(), 0));
+                self.rules.entry(Arc::as_ptr(&armed.switch)).or_insert((proxy.name.clone(), armed.switch.clone(), 0));
             }
             for posted in setup.guards.iter() {
                 let (key, total) = (Subject::Guard.key(&posted.guard.name, "actions"), posted.meter.total());
@@ -215,12 +220,38 @@ impl<'a> Sampler<'a> {
                 self.count(phase, key, &proxy.name, total);
             }
         }
-        let news = |(switch, seen): &mut (Arc<Switch>, u64)| {
+        let news = |(proxy, switch, seen): &mut (String, Arc<Switch>, u64)| {
             let before = std::mem::replace(seen, switch.fired());
+            self.fired.extend((*seen > before).then(|| (proxy.clone(), switch.name.to_string())));
             (Subject::Rule.key(&switch.name, "fired"), (*seen - before) as f64)
         };
         for (key, fired) in self.rules.values_mut().map(news).collect::<Vec<_>>() {
             self.fold(phase, key, fired, |sum, more| sum + more);
+        }
+    }
+
+    /// Sidecars report a moment late, so each says which phase it means.
+    fn read_remotes(&mut self) {
+        for (remote, news) in self.sources.scenario.remotes.iter().zip(self.sources.remotes.clone()) {
+            let (mut news, mut levels) = (news.borrow_mut(), BTreeMap::<usize, (u64, u64)>::new());
+            for (phase, key, count) in news.counts.drain(..) {
+                *self.point.good_by_proxy.entry(remote.name.clone()).or_default() +=
+                    if key.measure == "ok" { count } else { 0 };
+                self.fired.extend(
+                    (key.subject == Subject::Rule && count > 0).then(|| (remote.name.clone(), key.name.clone())),
+                );
+                self.fold(phase, key, count as f64, |sum, more| sum + more);
+            }
+            for (phase, peak, stuck) in news.levels.values() {
+                let sums = levels.entry(*phase).or_default();
+                *sums = (sums.0 + peak, sums.1 + stuck);
+            }
+            let key = |measure| Subject::Proxy.key(&remote.name, measure);
+            self.point.raise(key("in_flight"), Some(levels.values().map(|(peak, _)| *peak as f64).sum()));
+            for (phase, (peak, stuck)) in levels {
+                self.fold(phase, key("in_flight_peak"), peak as f64, f64::max);
+                self.fold(phase, key("stuck"), stuck as f64, |_, newer| newer);
+            }
         }
     }
 

@@ -1,16 +1,19 @@
 //! One variant of an experiment: what runs, and what each phase does to it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::load::Load;
 use super::process::Process;
+use super::remote::{Orders, Remote};
 use super::service::{self, Service};
 use super::target::Known;
 use super::watch::Watch;
 use crate::config::{Config, Files, ProxyConfig};
+use crate::guard::Guard;
 use crate::report::Subject;
-use crate::rule::read_name;
+use crate::rule::{Rule, read_name};
 use crate::syntax::{Mistake, Node, unknown};
 use crate::units;
 
@@ -18,6 +21,7 @@ const MAX_PHASES: usize = 100;
 
 pub struct Scenario {
     pub services: Arc<[Service]>,
+    pub remotes: Vec<Arc<Remote>>,
     pub processes: Vec<Process>,
     pub loads: Vec<Arc<Load>>,
     pub watches: Vec<Watch>,
@@ -26,14 +30,19 @@ pub struct Scenario {
     pub phases: Vec<Phase>,
     /// Everything that can be measured, in the order of the file.
     pub subjects: Vec<(Subject, String)>,
-    /// The rules that ought to fire.
-    pub rules: Vec<String>,
+    /// The proxy and name of each rule that ought to fire.
+    pub rules: BTreeSet<(String, String)>,
 }
 
 pub struct Phase {
     pub name: String,
     pub length: Duration,
     pub proxies: Vec<ProxyConfig>,
+    /// One for each remote.
+    pub orders: Vec<Orders>,
+    /// Its rules and guards, described.
+    pub faults: Vec<String>,
+    pub guards: Vec<String>,
 }
 
 impl Scenario {
@@ -44,8 +53,10 @@ impl Scenario {
         for (name, service) in section("services")? {
             proxies.push((name.clone(), service::proxy_for(service)?));
         }
-        if proxies.is_empty() {
-            return Err(document.mistake("there is nothing to experiment on: add `services` or `proxies`"));
+        let remotes = section("remote")?.iter().map(|(name, remote)| Remote::read(name, remote, files).map(Arc::new));
+        let remotes: Vec<_> = remotes.collect::<Result<_, _>>()?;
+        if proxies.is_empty() && remotes.is_empty() && section("load")?.is_empty() {
+            return Err(document.mistake("there is nothing to experiment on: add `services`, `proxies` or `remote`"));
         }
         let mut at_rest = Config::read_proxies(&proxies, files)?;
         at_rest.iter_mut().for_each(|proxy| (proxy.rules, proxy.guards) = Default::default());
@@ -59,23 +70,35 @@ impl Scenario {
         let watches = section("watch")?.iter().map(|(name, watch)| Watch::read(name, watch, files));
         let watches: Vec<_> = watches.collect::<Result<_, _>>()?;
 
+        // The remotes come last, as proxies that have nothing but what is added to them.
+        for ((name, _), remote) in section("remote")?.iter().zip(&remotes) {
+            if at_rest.iter().any(|proxy| proxy.name == remote.name) {
+                return Err(name.mistake(format!("a service or proxy is named `{}` too: rename one", remote.name)));
+            }
+            proxies.push((name.clone(), Node::map_of(name.origin(), [])));
+        }
         for additions in std::iter::once(document).chain(variant) {
             proxies = with_additions(proxies, additions)?;
         }
-        let phases = read_phases(document, &proxies, files)?;
+        let phases = read_phases(document, &proxies, &remotes, files)?;
 
-        let in_phases = || phases.iter().flat_map(|phase| &phase.proxies);
-        let rules = || in_phases().flat_map(|proxy| &proxy.rules);
+        let in_phases = || phases.iter().flat_map(|phase| hops(&phase.proxies, &remotes, &phase.orders));
+        let rules = || in_phases().flat_map(|(_, rules, _)| rules);
         let named = (loads.iter().map(|load| (Subject::Load, load.name.clone())))
             .chain(services.iter().map(|service| (Subject::Service, service.name.clone())))
             .chain(at_rest.iter().map(|proxy| (Subject::Proxy, proxy.name.clone())))
+            .chain(remotes.iter().map(|remote| (Subject::Proxy, remote.name.clone())))
             .chain(rules().map(|rule| (Subject::Rule, rule.name.to_string())))
-            .chain(in_phases().flat_map(|proxy| &proxy.guards).map(|guard| (Subject::Guard, guard.name.to_string())))
+            .chain(in_phases().flat_map(|(.., guards)| guards).map(|guard| (Subject::Guard, guard.name.to_string())))
             .chain(watches.iter().map(|watch| (Subject::Watch, watch.name.clone())));
-        let mut seen = std::collections::BTreeSet::new();
+        let mut seen = BTreeSet::new();
         let subjects = named.filter(|subject| seen.insert(subject.clone())).collect();
-        let rules = rules().filter(|rule| !rule.is_on_request()).map(|rule| rule.name.to_string()).collect();
-        Ok(Scenario { services: services.into(), processes, loads, watches, at_rest, phases, subjects, rules })
+        let rules = in_phases().flat_map(|(hop, rules, _)| rules.iter().map(move |rule| (hop, rule)));
+        let rules = rules
+            .filter(|(_, rule)| !rule.is_on_request())
+            .map(|(hop, rule)| (hop.clone(), rule.name.to_string()))
+            .collect();
+        Ok(Scenario { services: services.into(), remotes, processes, loads, watches, at_rest, phases, subjects, rules })
     }
 
     pub fn duration(&self) -> Duration {
@@ -87,7 +110,12 @@ impl Scenario {
     }
 }
 
-fn read_phases(document: &Node, proxies: &[(Node, Node)], files: &mut Files) -> Result<Vec<Phase>, Mistake> {
+fn read_phases(
+    document: &Node,
+    proxies: &[(Node, Node)],
+    remotes: &[Arc<Remote>],
+    files: &mut Files,
+) -> Result<Vec<Phase>, Mistake> {
     let nodes = document.get("phases").map_or(Ok(&[][..]), Node::list)?;
     if let Some(extra) = nodes.get(MAX_PHASES) {
         return Err(extra.mistake(format!("an experiment takes at most {MAX_PHASES} phases")));
@@ -100,11 +128,16 @@ fn read_phases(document: &Node, proxies: &[(Node, Node)], files: &mut Files) -> 
             return Err(fields.mistake("name", format!("two phases are named `{name}`: rename one")));
         }
         let length = fields.require("for", "10s")?.read(units::period)?;
-        phases.push(Phase {
-            name,
-            length,
-            proxies: Config::read_proxies(&with_additions(proxies.to_vec(), node)?, files)?,
-        });
+        let all = with_additions(proxies.to_vec(), node)?;
+        let (local, remote) = all.split_at(all.len() - remotes.len());
+        let proxies = Config::read_proxies(local, files)?;
+        let orders: Vec<_> = remote.iter().map(|(_, node)| Orders::read(node)).collect::<Result<_, _>>()?;
+        let (mut faults, mut guards) = (Vec::new(), Vec::new());
+        for (hop, own_rules, own_guards) in hops(&proxies, remotes, &orders) {
+            faults.extend(own_rules.iter().map(|rule| format!("{rule}, on {hop}")));
+            guards.extend(own_guards.iter().map(|guard| format!("{guard}, on {hop}")));
+        }
+        phases.push(Phase { name, length, proxies, orders, faults, guards });
     }
     if phases.is_empty() {
         return Err(document
@@ -113,6 +146,16 @@ fn read_phases(document: &Node, proxies: &[(Node, Node)], files: &mut Files) -> 
             .mistake("there is no phase: add `phases: [{ name: steady, for: 10s }]`"));
     }
     Ok(phases)
+}
+
+/// The name, rules and guards of each proxy, local or remote.
+fn hops<'a>(
+    proxies: &'a [ProxyConfig],
+    remotes: &'a [Arc<Remote>],
+    orders: &'a [Orders],
+) -> impl Iterator<Item = (&'a String, &'a Vec<Rule>, &'a Vec<Guard>)> {
+    let remote = remotes.iter().zip(orders).map(|(remote, orders)| (&remote.name, &orders.rules, &orders.guards));
+    proxies.iter().map(|proxy| (&proxy.name, &proxy.rules, &proxy.guards)).chain(remote)
 }
 
 /// Appends the `rules` and `guards` that `additions` lists under the names of proxies.

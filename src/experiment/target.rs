@@ -9,6 +9,7 @@ use http::uri::PathAndQuery;
 use super::load::UUID;
 use crate::config::{Files, ProxyConfig, Scheme, read_client_tls, read_url};
 use crate::net::Endpoint;
+use crate::net::client::Client;
 use crate::net::tls::{Trust, UpstreamTls};
 use crate::syntax::{Mistake, Node, unknown};
 
@@ -99,6 +100,10 @@ impl Target {
             (true, ..) => Some(read_client_tls(tls, node, &host, files)?.0),
         };
         Ok(Target { place, path, tls: tls.map(Arc::new) })
+    }
+
+    pub fn client(&self, addresses: &Addresses) -> Client {
+        Client::new(self.endpoint(addresses), self.tls.clone())
     }
 
     pub fn endpoint(&self, addresses: &Addresses) -> Endpoint {

@@ -15,6 +15,8 @@ pub struct Findings {
     pub seed: u64,
     started: jiff::Timestamp,
     pub variants: Vec<Variant>,
+    /// For each variant, the proxy and name of the rules that fired.
+    pub fired: Vec<BTreeSet<(String, String)>>,
     invalid: Vec<String>,
     pub notes: Vec<String>,
     /// The variant in which the run ended early, and why.
@@ -27,9 +29,9 @@ pub enum Cut {
     Broke(String),
 }
 
-impl From<String> for Cut {
-    fn from(cause: String) -> Cut {
-        Cut::Broke(cause)
+impl<E: std::fmt::Display> From<E> for Cut {
+    fn from(cause: E) -> Cut {
+        Cut::Broke(cause.to_string())
     }
 }
 
@@ -39,6 +41,7 @@ impl Findings {
             seed,
             started: jiff::Timestamp::now(),
             variants: Vec::new(),
+            fired: Vec::new(),
             invalid: Vec::new(),
             notes: Vec::new(),
             cut: None,
@@ -51,14 +54,14 @@ impl Findings {
 }
 
 pub fn judge(plan: &Plan, findings: Findings) -> Report {
-    let Findings { seed, started, variants, invalid: mut problems, notes, cut } = findings;
+    let Findings { seed, started, variants, fired, invalid: mut problems, notes, cut } = findings;
     let complete =
         variants.iter().zip(&plan.variants).filter(|(ran, _)| cut.as_ref().is_none_or(|(name, _)| *name != ran.name));
     let checks: Vec<_> =
         complete.flat_map(|(ran, planned)| planned.expect.iter().map(|condition| check(condition, ran))).collect();
     let count = |status| checks.iter().filter(|check| check.status == status).count();
     if cut.is_none() {
-        problems.extend(lack_of_evidence(plan, &variants));
+        problems.extend(lack_of_evidence(plan, &variants, &fired));
     }
 
     let (status, conclusion) = match (&cut, count(Status::Failed), count(Status::Invalid)) {
@@ -102,12 +105,16 @@ fn check(condition: &Condition, ran: &Variant) -> Check {
         .as_ref()
         .map_or(Some(&ran.whole_run), |(index, _)| ran.phases.get(*index).map(|phase| &phase.figures));
     let figure = |measure| figures?.get(&condition.key.subject.key(&condition.key.name, measure)).copied();
-    // "No failures" says nothing where nothing was sent, unless the count of requests is itself what is expected.
-    let is_vacuous = condition.key.subject == Subject::Load
-        && condition.key.measure != "sent"
-        && figure("sent") == Some(0.0)
-        && figure("throughput") == Some(0.0)
-        && condition.holds(0.0);
+    // "No failures" says nothing where there was no traffic, unless the amount of traffic is itself what is expected.
+    let traffic: &[&str] = match condition.key.subject {
+        Subject::Load => &["sent", "throughput"],
+        Subject::Proxy => &["requests", "in_flight_peak"],
+        Subject::Service => &["messages", "busy_peak"],
+        _ => &[condition.key.measure],
+    };
+    let is_idle =
+        !traffic.contains(&condition.key.measure) && traffic.iter().all(|measure| figure(measure) == Some(0.0));
+    let is_vacuous = is_idle && condition.holds(0.0);
     let value = figure(condition.key.measure).filter(|_| !is_vacuous);
     let status =
         value.map_or(Status::Invalid, |value| if condition.holds(value) { Status::Passed } else { Status::Failed });
@@ -115,13 +122,28 @@ fn check(condition: &Condition, ran: &Variant) -> Check {
     Check { variant: ran.name.clone(), expected: condition.to_string(), measured, status }
 }
 
-fn lack_of_evidence(plan: &Plan, variants: &[Variant]) -> Vec<String> {
+fn lack_of_evidence(plan: &Plan, variants: &[Variant], fired: &[BTreeSet<(String, String)>]) -> Vec<String> {
     let is_seen = |ran: &Variant, subject: Subject, name: &str, measure| {
         ran.whole_run.get(&subject.key(name, measure)).is_some_and(|count| *count > 0.0)
     };
-    let rules: BTreeSet<_> = plan.variants.iter().flat_map(|variant| &variant.scenario.rules).collect();
-    let silent =
-        rules.into_iter().filter(|rule| !variants.iter().any(|ran| is_seen(ran, Subject::Rule, rule, "fired")));
+    let mut silent = Vec::new();
+    for ((planned, ran), fired_here) in plan.variants.iter().zip(variants).zip(fired) {
+        for rule @ (hop, name) in planned.scenario.rules.difference(fired_here) {
+            // A variant may go round a hop altogether, or say that the rule is to stay silent.
+            let is_bypassed =
+                !is_seen(ran, Subject::Proxy, hop, "in_flight_peak") && fired.iter().any(|other| other.contains(rule));
+            let is_meant = planned.expect.iter().any(|condition| {
+                condition.key == Subject::Rule.key(name, "fired")
+                    && condition.phase.is_none()
+                    && condition.holds(0.0)
+                    && !condition.holds(1.0)
+            });
+            silent.extend(
+                (!is_bypassed && !is_meant)
+                    .then(|| format!("In {}, the rule `{name}` never fired on {hop}.", ran.name)),
+            );
+        }
+    }
     let has_traffic = |ran: &&Variant| {
         ran.subjects.iter().any(|(subject, name)| {
             ["sent", "in_flight_peak"].iter().any(|measure| is_seen(ran, *subject, name, measure))
@@ -130,7 +152,7 @@ fn lack_of_evidence(plan: &Plan, variants: &[Variant]) -> Vec<String> {
     let idle = variants.iter().filter(|ran| !has_traffic(ran));
     let idle =
         idle.map(|ran| format!("In {}, there was no traffic: add a `load`, or a load driver after `--`.", ran.name));
-    silent.map(|rule| format!("The rule `{rule}` never fired.")).chain(idle).collect()
+    silent.into_iter().chain(idle).collect()
 }
 
 /// Who the figures are about: the built-in loads, or else the proxies.

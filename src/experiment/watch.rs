@@ -7,15 +7,14 @@ use std::time::Duration;
 
 use regex::Regex;
 
-use super::client::Client;
 use super::target::{Addresses, Known, Target};
 use crate::config::Files;
+use crate::net::client::Client;
 use crate::rule::read_name;
 use crate::syntax::{Mistake, Node};
 
 const INTERVAL: Duration = Duration::from_millis(200);
 const TIMEOUT: Duration = Duration::from_secs(2);
-const MAX_SIZE: usize = 32 << 20;
 
 /// A name, its labels, and whatever follows.
 static SERIES: LazyLock<Option<Regex>> =
@@ -58,7 +57,7 @@ impl Watch {
 
     /// Never ends. A starved service that cannot answer leaves a gap.
     pub async fn follow(&self, samples: Rc<RefCell<Samples>>) {
-        let client = Client::new(&self.target, &Addresses::new());
+        let client = self.target.client(&Addresses::new());
         loop {
             match tokio::time::timeout(TIMEOUT, self.sample(&client)).await.unwrap_or(Err("it did not answer".into())) {
                 Ok(value) => samples.borrow_mut().values.push(value),
@@ -70,13 +69,7 @@ impl Watch {
 
     async fn sample(&self, client: &Client) -> Result<f64, String> {
         let mut reply = client.get(&self.target.path).await.map_err(|failure| failure.to_string())?;
-        let mut text = Vec::new();
-        while let Some(data) = reply.next().await.map_err(|failure| failure.to_string())? {
-            if text.len() > MAX_SIZE {
-                return Err(format!("its answer is over the limit of {} MiB", MAX_SIZE >> 20));
-            }
-            text.extend(data);
-        }
+        let text = reply.collect().await.map_err(|failure| failure.to_string())?;
         self.sum(&String::from_utf8_lossy(&text))
             .ok_or_else(|| format!("its answer ({}) has no series `{}`", reply.status, self.metric))
     }

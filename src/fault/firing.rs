@@ -42,6 +42,14 @@ impl Switch {
         self.lifted.cancel();
     }
 
+    pub fn is_lifted(&self) -> bool {
+        self.lifted.is_cancelled()
+    }
+
+    pub fn active(&self) -> u64 {
+        self.active.load(Relaxed)
+    }
+
     pub fn fired(&self) -> u64 {
         self.fired.load(Relaxed)
     }
@@ -129,7 +137,7 @@ impl Firing {
 
     /// How many firings of this rule are in effect.
     pub(super) fn active(&self) -> u64 {
-        self.switch.active.load(Relaxed)
+        self.switch.active()
     }
 
     /// The point is reached. Returns whether the fault takes effect.
@@ -140,9 +148,7 @@ impl Firing {
     }
 
     pub(super) fn notice_lift(&mut self) {
-        if !self.is_over()
-            && (self.switch.lifted.is_cancelled() || self.until.is_some_and(|until| until <= Instant::now()))
-        {
+        if !self.is_over() && (self.switch.is_lifted() || self.until.is_some_and(|until| until <= Instant::now())) {
             self.end();
         }
     }

@@ -4,6 +4,7 @@
 mod close;
 mod corrupt;
 mod delay;
+mod discard;
 mod drip;
 mod firing;
 mod hang;
@@ -22,7 +23,7 @@ use std::time::Duration;
 
 pub use delay::Latency;
 pub use firing::{Firing, Ramp, Switch};
-pub use lane::{Hold, Lane, Pace};
+pub use lane::{Hold, Lane, Loss, Pace};
 pub use outage::Outage;
 pub use point::{Offset, Point, Stage};
 pub use respond::{Reply, read_headers, read_status};
@@ -43,6 +44,7 @@ const KINDS: &[(&str, Reader)] = &[
     ("throttle", throttle::read),
     ("drip", drip::read),
     ("corrupt", corrupt::read),
+    ("discard", discard::read),
     ("outage", outage::read),
     ("starve", starve::read),
 ];
@@ -73,6 +75,8 @@ pub enum Step {
     Pace(Pace),
     /// This share of the bytes is inverted.
     Flip(f64),
+    /// Bytes are thrown away.
+    Lose(Loss),
     /// Nothing passes without a worker, which is then kept busy for `hold` and until the exchange ends.
     Occupy { pool: Arc<Pool>, hold: Duration },
     /// Carried out by the listener, not by a lane.
@@ -96,6 +100,11 @@ impl Fault {
         }
         let (point, step) = read(node, protocol)?;
         Ok(Fault { kind, point, step })
+    }
+
+    /// Whether it takes effect without waiting for bytes.
+    pub fn acts_on_idle_connections(&self) -> bool {
+        matches!((&self.step, self.point.offset), (Step::Lose(Loss::Everything { .. }), Some(Offset::Bytes(0))))
     }
 
     /// Whether only a gRPC call can make sense of it.
@@ -128,6 +137,7 @@ impl fmt::Display for Fault {
             Step::End { after, ending } => ending.fmt(f).and_then(|()| write!(f, " after {}", Time(*after)))?,
             Step::Pace(pace) => write!(f, " {pace}")?,
             Step::Flip(share) => write!(f, " {} of the bytes", Percent(*share))?,
+            Step::Lose(loss) => write!(f, " {loss}")?,
             Step::Occupy { pool, hold } => write!(f, " with {pool}, each held {}", Time(*hold))?,
             Step::Outage(outage) => return write!(f, " ({outage})"),
         }

@@ -18,6 +18,8 @@ pub enum Stage {
 pub enum Offset {
     Bytes(u64),
     Messages(u64),
+    /// Every byte, so that only the end of the stream lies beyond.
+    All,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,9 +46,12 @@ impl Point {
             fields
                 .forbid(&["bytes", "messages"], "cannot count at `accept`, where nothing is read: use `at: request`")?;
         }
-        let offset = match (fields.read("bytes", units::size)?, fields.read("messages", units::whole)?) {
+        let bytes = |text: &str| {
+            if text.trim().eq_ignore_ascii_case("all") { Ok(Offset::All) } else { units::size(text).map(Offset::Bytes) }
+        };
+        let offset = match (fields.read("bytes", bytes)?, fields.read("messages", units::whole)?) {
             (Some(_), Some(_)) => return Err(fields.mistake("messages", "give `bytes` or `messages`, not both")),
-            (bytes, messages) => bytes.map(Offset::Bytes).or(messages.map(Offset::Messages)),
+            (bytes, messages) => bytes.or(messages.map(Offset::Messages)),
         };
         Ok(Point { stage, offset })
     }
@@ -56,6 +61,9 @@ impl Point {
         match Point::read(fields, Stage::Response, protocol)? {
             Point { stage: Stage::Accept, .. } => {
                 Err(fields.mistake("at", "no bytes flow at `accept`: use `at: request` or `at: response`"))
+            }
+            Point { offset: Some(Offset::All), .. } => {
+                Err(fields.mistake("bytes", "no bytes are left after `all`: give a number"))
             }
             Point { stage, offset } => Ok(Point { stage, offset: offset.or(Some(Offset::Bytes(0))) }),
         }
@@ -67,6 +75,7 @@ impl fmt::Display for Point {
         f.write_str(STAGES[self.stage as usize].0)?;
         match self.offset {
             None => Ok(()),
+            Some(Offset::All) => f.write_str(" after all bytes"),
             Some(Offset::Bytes(0)) => f.write_str(" bytes"),
             Some(Offset::Bytes(bytes)) => write!(f, " after {}", Size(bytes)),
             Some(Offset::Messages(messages)) => write!(f, " after message {messages}"),

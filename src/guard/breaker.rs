@@ -97,12 +97,13 @@ impl Breaker {
         outcome
     }
 
-    /// The era in which the call is let through, if it is. A probe that hangs is followed by another in time.
+    /// The era in which the call is let through, if it is. A probe that takes long is joined by another in
+    /// time, and the first to end decides.
     fn admit(&self, now: Instant) -> Option<u64> {
         let mut circuit = self.circuit.lock();
         match circuit.next_probe {
             Some(at) if now < at => return None,
-            Some(_) => *circuit = Circuit { is_probing: true, ..self.opened(&circuit, now) },
+            Some(_) => (circuit.is_probing, circuit.next_probe) = (true, Some(now + self.open_for)),
             None => {}
         }
         Some(circuit.era)

@@ -29,7 +29,7 @@ use crate::rule::{MatchContext, Matcher, Traffic, read_name};
 use crate::syntax::{Mistake, Node};
 
 const KINDS: [&str; 4] = ["timeout", "bulkhead", "retry", "breaker"];
-const MAX_GUARDS: usize = 100;
+pub const MAX_GUARDS: usize = 100;
 
 pub type Outcome = Result<Response<Body>, Break>;
 

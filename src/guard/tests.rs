@@ -40,7 +40,8 @@ struct Bench(Arc<[Arc<Posted>]>, Upstream);
 fn bench(guards: &[&str], answers: &[(u16, u64)]) -> Bench {
     let nodes: Vec<_> = guards.iter().map(|guard| parse_inline("--guard", guard).unwrap()).collect();
     let guards =
-        Guard::read_all(&nodes, MatchContext { protocol: Protocol::Http, stage: Stage::Request, routes: &[] }).unwrap();
+        Guard::read_all(&nodes, MatchContext { protocol: Protocol::Http, stage: Stage::Request, routes: None })
+            .unwrap();
     let upstream = Upstream { answers: answers.to_vec().into(), calls: RefCell::default(), started: Instant::now() };
     Bench(Posted::all(guards, &[], "p", &Metrics::new(1).unwrap()), upstream)
 }
@@ -129,4 +130,14 @@ async fn a_breaker_opens_while_slow_calls_still_hang_and_forgets_old_failures() 
     for _ in 0..5 {
         assert_eq!(rare.get().await.0, 500);
     }
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_probe_that_outlasts_the_open_time_still_closes_the_breaker() {
+    let bench = bench(&["breaker: { min_calls: 1, open_for: 200ms }"], &[(500, 0), (200, 300)]);
+    let get_after = async |millis| {
+        sleep(Duration::from_millis(millis)).await;
+        bench.get().await.0
+    };
+    assert_eq!(tokio::join!(get_after(0), get_after(210), get_after(420), get_after(520)), (500, 200, 200, 200));
 }

@@ -69,9 +69,14 @@ pub struct InForce<'a> {
     pub breakers: Vec<([&'a str; 3], bool)>,
 }
 
-/// A proxy's exchanges that have ended.
+/// A proxy's exchanges, over all its routes.
 #[derive(Default)]
 pub struct Totals {
+    pub in_flight: u64,
+    /// Those that have been for over a second, and not on purpose.
+    pub stuck: u64,
+    /// The age of the longest-stuck one.
+    pub oldest: Duration,
     pub by_outcome: BTreeMap<Outcome, u64>,
     /// Forwarded with a status that is not an error.
     pub good: u64,

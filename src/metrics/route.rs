@@ -13,6 +13,8 @@ use super::peak::Peak;
 use super::{Cause, Code, Outcome, Totals};
 use crate::net::Instant;
 
+const STUCK_AFTER: Duration = Duration::from_secs(1);
+
 pub struct RouteMeter {
     families: Arc<Families>,
     labels: [String; 2],
@@ -98,11 +100,15 @@ impl RouteMeter {
 
     pub(super) fn add_to(&self, totals: &mut Totals) {
         // Shards share the counter of a series.
-        let mut series = BTreeMap::new();
+        let (mut series, now) = (BTreeMap::new(), Instant::now());
         for shard in &self.shards {
-            series.extend(
-                shard.lock().counters.iter().map(|(outcome, code, counter)| ((*outcome, *code), counter.get())),
-            );
+            let Shard { waits, counters, .. } = &*shard.lock();
+            series.extend(counters.iter().map(|(outcome, code, counter)| ((*outcome, *code), counter.get())));
+            for age in waits.iter().filter(|(_, wait)| wait.cause.is_some()).map(|(_, wait)| now - wait.started) {
+                totals.oldest = totals.oldest.max(age);
+                totals.stuck += u64::from(age > STUCK_AFTER);
+            }
+            totals.in_flight += waits.len() as u64;
         }
         for ((outcome, code), count) in series {
             *totals.by_outcome.entry(outcome).or_default() += count;

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// Standard streams, the control runtime, admin connections, files being reloaded and DNS look-ups.
-const RESERVED: u64 = 32;
+/// Standard streams, the control runtime, files being reloaded and DNS look-ups.
+const RESERVED: u64 = 16;
 const RESERVED_PER_WORKER: u64 = 5;
 /// The soft limit where the hard one is unlimited, as on macOS, which refuses more than this.
 const UNLIMITED: u64 = 10_240;
@@ -24,7 +24,7 @@ pub fn raise_limit(workers: usize) -> u64 {
     // On failure the inherited limit stays, and is what gets rationed.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..inherited });
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let reserved = RESERVED + RESERVED_PER_WORKER * workers as u64;
+    let reserved = RESERVED + admin_allowance() as u64 + RESERVED_PER_WORKER * workers as u64;
     RATION.store(limit.saturating_sub(reserved).max(limit / 4), Relaxed);
     limit
 }
@@ -78,4 +78,9 @@ pub fn are_exhausted(error: &io::Error) -> bool {
 /// How often the ration has been too small.
 pub fn refusals() -> u64 {
     REFUSALS.load(Relaxed)
+}
+
+/// How many connections the admin listeners may have open, all together.
+pub fn admin_allowance() -> usize {
+    (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 32).clamp(16, 512) as usize
 }

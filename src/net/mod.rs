@@ -4,6 +4,7 @@
 mod address;
 pub mod buffer;
 mod child;
+pub mod client;
 pub mod descriptors;
 mod dial;
 mod listener;
@@ -18,6 +19,6 @@ pub use child::Child;
 pub use dial::{DialError, Dialer};
 pub use listener::{Accepted, Listener, Mode, Port, bind_error};
 pub use socket::{End, Socket};
-pub use sys::{CAN_BLACKHOLE, can_drop_packets};
+pub use sys::{CAN_BLACKHOLE, can_drop_packets, cores_online};
 /// Follows tokio's clock, so that logic can be tested on paused time.
 pub use tokio::time::Instant;

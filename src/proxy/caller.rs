@@ -15,7 +15,7 @@ use super::exchange::{Exchange, Holds};
 use super::worker::Workers;
 use crate::fault::Outage;
 use crate::metrics::Outcome;
-use crate::net::{Instant, Socket};
+use crate::net::{End, Instant, Socket};
 
 thread_local! {
     /// This worker's callers, by proxy.
@@ -35,6 +35,7 @@ pub struct Caller {
     pub held_at_accept: Cell<Option<(Instant, Instant)>>,
     outage: Cell<Option<Outage>>,
     draining: Cell<bool>,
+    must_close: Cell<bool>,
     waker: RefCell<Waker>,
     slot: usize,
 }
@@ -43,6 +44,10 @@ pub struct Caller {
 pub enum Notice {
     /// Finish what is in flight, and close.
     Drain,
+    /// Close at once.
+    Close,
+    /// One of them acts without waiting for bytes.
+    NewRules,
     Outage(Option<Outage>),
 }
 
@@ -73,12 +78,18 @@ impl Caller {
             held_at_accept: Cell::default(),
             outage: Cell::default(),
             draining: Cell::default(),
+            must_close: Cell::default(),
             waker: RefCell::new(Waker::noop().clone()),
         })
     }
 
     pub fn outage(&self) -> Option<Outage> {
         self.outage.get()
+    }
+
+    /// How the connection has to end now, whatever it is doing.
+    pub fn cut(&self) -> Option<End> {
+        (self.outage() == Some(Outage::Refuse)).then_some(End::Reset).or(self.must_close.get().then_some(End::Fin))
     }
 
     pub fn is_draining(&self) -> bool {
@@ -122,6 +133,8 @@ impl Caller {
     fn receive(&self, notice: Notice) {
         match notice {
             Notice::Drain => self.draining.set(true),
+            Notice::Close => self.must_close.set(true),
+            Notice::NewRules => {}
             // A reset is not taken back.
             Notice::Outage(_) if self.outage() == Some(Outage::Refuse) => {}
             Notice::Outage(outage) => {

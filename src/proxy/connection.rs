@@ -34,12 +34,12 @@ async fn supervise(caller: Rc<Caller>, at_accept: Lane) {
     });
     poll_fn(|cx| {
         caller.set_waker(cx.waker());
-        let polled = match caller.outage() {
+        let polled = match caller.cut() {
+            None if caller.outage() == Some(Outage::Blackhole) => caller.socket.poll_gone(cx).map(drop),
             None => work.as_mut().poll(cx),
-            Some(Outage::Blackhole) => caller.socket.poll_gone(cx).map(drop),
-            Some(Outage::Refuse) => {
+            Some(end) => {
                 caller.fate.set(Outcome::Injected);
-                caller.socket.abandon(End::Reset);
+                caller.socket.abandon(end);
                 Poll::Ready(())
             }
         };
@@ -59,7 +59,7 @@ async fn serve(caller: &Rc<Caller>, at_accept: Lane) -> Result<End, End> {
         if let Some(config) = &setup.tls {
             Box::pin(handshake(caller, config.clone())).await?;
         }
-        setup.upstream().scheme.protocol()
+        setup.protocol()
     };
     Ok(match protocol {
         Protocol::Tcp => Box::pin(tcp::serve(caller)).await,
@@ -69,7 +69,7 @@ async fn serve(caller: &Rc<Caller>, at_accept: Lane) -> Result<End, End> {
 
 async fn pass_accept(caller: &Rc<Caller>, mut lane: Lane) -> Result<(), End> {
     let (setup, since) = (caller.proxy.setup(), Instant::now());
-    let is_tcp = setup.upstream().scheme.protocol() == Protocol::Tcp;
+    let is_tcp = setup.protocol() == Protocol::Tcp;
     let open = Open::new(caller, &setup, &Traffic::connection(caller.peer.ip()), since);
     let (mut holder, mut arrival) = (Holder::new(&open), Some(Item::Head));
     drop(setup);

@@ -30,7 +30,7 @@ pub struct Door {
 
 impl Door {
     /// Accepts nothing until told whom to [`Door::serve`].
-    pub fn open(port: Port, workers: &Arc<Workers>) -> Door {
+    pub fn open(port: Port, workers: &Arc<Workers>) -> Arc<Door> {
         let (orders, inbox) = mpsc::channel(1);
         let (address, for_keeper) = (port.address(), workers.clone());
         workers.on_next(move || match Listener::new(port) {
@@ -41,7 +41,7 @@ impl Door {
             }
             Err(error) => tracing::error!(%error, "cannot listen on {address}"),
         });
-        Door { address, orders }
+        Arc::new(Door { address, orders })
     }
 
     /// Resolves once new connections go to `proxy`, and its outages are in force or lifted.

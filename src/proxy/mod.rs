@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-pub use engine::{Engine, Options};
+pub use engine::{Engine, Holder, OpenConnections, Options, ProxyStatus, Readings, Refusal, RuleStatus, Terms};
 use parking_lot::Mutex;
 pub use setup::Setup;
 pub use worker::Workers;

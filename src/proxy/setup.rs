@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::upstream::Upstream;
 use crate::config::{OTHER_ROUTE, Route, UpstreamConfig};
+use crate::fault::{Protocol, Stage};
 use crate::guard::Posted;
 use crate::metrics::{Metrics, RouteMeter};
-use crate::rule::{RuleSet, Traffic};
+use crate::rule::{MatchContext, RuleSet, Traffic};
 
 #[derive(Clone)]
 pub struct Setup {
@@ -21,6 +22,17 @@ pub struct Setup {
 }
 
 impl Setup {
+    pub fn protocol(&self) -> Protocol {
+        self.upstream.config.scheme.protocol()
+    }
+
+    /// Calls `read` with what a rule or guard for this proxy may refer to.
+    pub fn with_context<T>(&self, read: impl FnOnce(MatchContext) -> T) -> T {
+        let routes: Vec<_> =
+            self.routes.named.iter().map(|(route, _)| route.name.clone()).chain([OTHER_ROUTE.into()]).collect();
+        read(MatchContext { protocol: self.protocol(), stage: Stage::Request, routes: Some(&routes) })
+    }
+
     pub fn upstream(&self) -> &UpstreamConfig {
         &self.upstream.config
     }

@@ -8,7 +8,6 @@ use std::thread::ThreadId;
 use prometheus::Histogram;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::metrics::Metrics;
 use crate::net::timer;
 
 /// Lanes nest one call for each fault that fires, up to the limit on rules. Untouched stack costs nothing.
@@ -39,15 +38,16 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub async fn start(name: &str, count: usize, metrics: &Metrics) -> io::Result<Workers> {
+    /// `lateness` is told how late each timer fires.
+    pub fn start(name: &str, count: usize, lateness: Option<Histogram>) -> io::Result<Workers> {
         let (mut inboxes, mut threads) = (Vec::new(), Vec::new());
         for index in 0..count {
             let (inbox, jobs) = mpsc::unbounded_channel();
-            let (started, has_started) = oneshot::channel();
-            let lateness = metrics.timer_lateness();
+            let (started, has_started) = std::sync::mpsc::channel();
+            let lateness = lateness.clone();
             let thread = std::thread::Builder::new().name(format!("{name}-{index}")).stack_size(STACK_SIZE);
             threads.push(thread.spawn(move || work(index, jobs, started, lateness))?.thread().id());
-            has_started.await.map_err(io::Error::other)??;
+            has_started.recv().map_err(io::Error::other)??;
             inboxes.push(inbox);
         }
         Ok(Workers { inboxes, threads, turn: AtomicUsize::new(0) })
@@ -88,8 +88,8 @@ impl Workers {
 fn work(
     index: usize,
     mut jobs: mpsc::UnboundedReceiver<Job>,
-    started: oneshot::Sender<io::Result<()>>,
-    lateness: Histogram,
+    started: std::sync::mpsc::Sender<io::Result<()>>,
+    lateness: Option<Histogram>,
 ) {
     INDEX.set(index);
     let mut builder = tokio::runtime::Builder::new_current_thread();
@@ -103,7 +103,7 @@ fn work(
         Err(error) => return drop(started.send(Err(error))),
     };
     runtime.block_on(async {
-        let _ = started.send(timer::start(move |late| lateness.observe(late.as_secs_f64())));
+        let _ = started.send(timer::start(move |late| lateness.iter().for_each(|all| all.observe(late.as_secs_f64()))));
         while let Some(job) = jobs.recv().await {
             job();
         }

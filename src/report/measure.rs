@@ -42,6 +42,7 @@ pub const MEASURES: &[(Subject, &str, Unit)] = &[
     (Subject::Service, "queue_peak", Unit::Count),
     (Subject::Proxy, "requests", Unit::Count),
     (Subject::Proxy, "ok", Unit::Count),
+    (Subject::Proxy, "stuck", Unit::Count),
     (Subject::Proxy, "success", Unit::Share),
     (Subject::Proxy, "in_flight_peak", Unit::Count),
     (Subject::Proxy, "wrongly_aborted", Unit::Count),

@@ -15,4 +15,5 @@ pub use json::json;
 pub use junit::junit;
 pub use measure::{Key, MEASURES, Subject, Unit};
 pub use summary::{ProxySummary, RuleSummary, summary};
+pub use table::table;
 pub use terminal::terminal;

@@ -7,7 +7,7 @@ pub fn table(rows: &[Vec<String>], text_columns: usize) -> String {
     let widths: Vec<usize> = (0..columns).filter_map(width).collect();
     let line = |row: &Vec<String>| {
         let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| match column < text_columns {
-            true => format!("{cell:<width$}"),
+            true => format!("{:<width$}", cell.replace(char::is_control, " ")),
             false => format!("{cell:>width$}"),
         });
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned() + "\n"

@@ -8,7 +8,7 @@ pub(super) fn tables(report: &Report) -> Vec<(Subject, Vec<Vec<String>>)> {
     let tables = [
         (Subject::Load, &["sent", "success", "timed_out", "throughput", "goodput", "mean", "p50", "p99"][..]),
         (Subject::Service, &["messages", "rejected", "busy_peak", "queue_peak"]),
-        (Subject::Proxy, &["requests", "success", "in_flight_peak", "wrongly_aborted"]),
+        (Subject::Proxy, &["requests", "stuck", "success", "in_flight_peak", "wrongly_aborted"]),
         (Subject::Watch, &["min", "max", "last"]),
     ];
     let tables = tables.into_iter().map(|(subject, measures)| (subject, report.comparison(subject, measures)));

@@ -41,7 +41,8 @@ impl Armed {
     }
 
     pub fn matched(&self) -> u64 {
-        self.matched.load(Relaxed)
+        // An outage has no matches of its own to count.
+        self.matched.load(Relaxed).max(self.switch.fired())
     }
 
     pub fn is_open(&self, now: Instant) -> bool {

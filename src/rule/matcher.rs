@@ -18,7 +18,8 @@ use crate::syntax::{Fields, Mistake, Node, unknown};
 pub struct MatchContext<'a> {
     pub protocol: Protocol,
     pub stage: Stage,
-    pub routes: &'a [String],
+    /// `None` where they are not known here, so that any name passes.
+    pub routes: Option<&'a [String]>,
 }
 
 #[derive(Clone, Default)]
@@ -174,8 +175,12 @@ pub fn read_method(text: &str) -> Result<Method, String> {
 }
 
 fn route(name: &str, context: MatchContext) -> Result<String, String> {
-    let known = context.routes.iter().find(|route| *route == name).cloned();
-    known.ok_or_else(|| unknown("route", name, context.routes.iter().map(String::as_str)))
+    match context.routes {
+        Some(routes) if !routes.iter().any(|route| route == name) => {
+            Err(unknown("route", name, routes.iter().map(String::as_str)))
+        }
+        _ => Ok(name.to_owned()),
+    }
 }
 
 fn network(text: &str) -> Result<IpNet, String> {

@@ -27,7 +27,7 @@ use crate::syntax::{Fields, Mistake, Node};
 use crate::units::{self, Percent};
 
 const KEYS: [&str; 7] = ["name", "match", "chance", "every", "first", "max_active", "per"];
-const MAX_RULES: usize = 10_000;
+pub const MAX_RULES: usize = 10_000;
 
 /// One fault, plus when it fires.
 #[derive(Clone)]
@@ -35,6 +35,8 @@ pub struct Rule {
     /// Given, or else made from the content.
     pub name: Arc<str>,
     pub fault: Arc<Fault>,
+    /// Its keys as JSON, with variables as they were written.
+    pub written: Arc<str>,
     matcher: Matcher,
     chance: Option<f64>,
     every: Option<u64>,
@@ -66,7 +68,8 @@ impl Rule {
         nodes.iter().map(read).collect()
     }
 
-    fn read(node: &Node, context: MatchContext) -> Result<(Rule, bool), Mistake> {
+    /// Also returns whether it was given a name.
+    pub fn read(node: &Node, context: MatchContext) -> Result<(Rule, bool), Mistake> {
         refuse_misplaced_keys(node)?;
         let known: Vec<&str> = Fault::keys().chain(KEYS).chain(Schedule::KEYS).collect();
         let fields = node.fields(&known)?;
@@ -84,6 +87,7 @@ impl Rule {
             max_active: fields.read("max_active", units::count)?,
             per_turn: read_per_turn(&fields, &fault, context.protocol)?,
             schedule: Schedule::read(&fields)?,
+            written: node.to_json_as_written().to_string().into(),
             ..Rule::always("", fault)
         };
         let name = fields.read("name", read_name)?;
@@ -98,6 +102,7 @@ impl Rule {
         Rule {
             name: name.into(),
             fault: Arc::new(fault),
+            written: "{}".into(),
             matcher: Matcher::default(),
             chance: None,
             every: None,
@@ -109,9 +114,19 @@ impl Rule {
         }
     }
 
+    /// For a name that another API has already accepted.
+    pub fn named(self, name: &str) -> Rule {
+        Rule { name: name.into(), ..self }
+    }
+
     /// Whether it fires only if a request asks for it, so that staying silent is no surprise.
     pub fn is_on_request(&self) -> bool {
         self.from_headers.is_some()
+    }
+
+    /// How long after being armed now it will be over for good, if its time keys see to that.
+    pub fn lifetime(&self) -> Option<std::time::Duration> {
+        self.schedule.lifetime()
     }
 
     /// Whether the rule's `until` has passed.

@@ -43,12 +43,9 @@ impl Schedule {
     pub const KEYS: [&str; 6] = ["start", "for", "repeat", "ramp", "from", "until"];
 
     pub fn read(fields: &Fields) -> Result<Schedule, Mistake> {
-        let length = |text: &str| {
-            if text.trim().eq_ignore_ascii_case("forever") { Ok(None) } else { units::period(text).map(Some) }
-        };
         let schedule = Schedule {
             start: fields.read("start", units::duration)?,
-            length: fields.read("for", length)?.flatten(),
+            length: fields.read("for", units::period_or_forever)?.flatten(),
             repeat: fields.read("repeat", units::period)?,
             ramp: fields.read("ramp", units::period)?,
             from: fields.read("from", timestamp)?,
@@ -66,6 +63,13 @@ impl Schedule {
 
     pub fn has_expired(&self) -> bool {
         self.until.is_some_and(|until| until <= Timestamp::now())
+    }
+
+    pub fn lifetime(&self) -> Option<Duration> {
+        let Timetable { first_opening, length, repeat, until, .. } = self.arm(Instant::now(), Timestamp::now());
+        let last_closing =
+            length.filter(|_| repeat.is_none()).map(|length| first_opening + length).into_iter().chain(until).min()?;
+        Some(Duration::from_nanos(last_closing.clamp(0, nanos(units::MAX_DURATION)) as u64))
     }
 
     /// With `from`, the other keys count from there, which keeps replicas and restarts in step.

@@ -10,7 +10,7 @@ use crate::syntax::parse_inline;
 
 fn read(protocol: Protocol, rules: &[&str]) -> Result<Vec<Rule>, Mistake> {
     let nodes: Result<Vec<_>, _> = rules.iter().map(|rule| parse_inline("--rule", rule)).collect();
-    Rule::read_all(&nodes?, MatchContext { protocol, stage: Stage::Request, routes: &["search".into()] })
+    Rule::read_all(&nodes?, MatchContext { protocol, stage: Stage::Request, routes: Some(&["search".into()]) })
 }
 
 fn arm(seed: u64, rules: &[&str]) -> RuleSet {

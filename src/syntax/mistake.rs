@@ -6,14 +6,24 @@ use super::Source;
 
 /// Characters shown on either side of the mistake: a JSON file may be one long line.
 const CONTEXT: usize = 80;
+const MAX_LISTED: usize = 50;
 
 #[derive(Debug)]
-pub struct Mistake(String);
+pub struct Mistake {
+    message: String,
+    /// The file, line and column, and the line's text with a pointer under it.
+    place: Option<(String, String)>,
+}
 
 impl Mistake {
     /// A mistake that has no line, such as a file that cannot be read.
     pub fn new(message: impl Into<String>) -> Mistake {
-        Mistake(message.into())
+        Mistake { message: message.into(), place: None }
+    }
+
+    /// Without the place, which input that was never a file does not have.
+    pub fn into_message(self) -> String {
+        self.message
     }
 
     pub(super) fn at(source: &Source, line: usize, column: usize, message: String) -> Mistake {
@@ -21,15 +31,19 @@ impl Mistake {
         let text = source.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
         let shown = text.chars().skip(skipped).take(2 * CONTEXT);
         let shown: String = shown.map(|c| if c.is_control() { ' ' } else { c }).collect();
-        let margin = " ".repeat(line.to_string().len());
-        let indent = " ".repeat(column - skipped);
-        Mistake(format!("{}:{line}:{}: {message}\n  {line} | {shown}\n  {margin} | {indent}^", source.name, column + 1))
+        let (margin, indent) = (" ".repeat(line.to_string().len()), " ".repeat(column - skipped));
+        let place =
+            (format!("{}:{line}:{}", source.name, column + 1), format!("  {line} | {shown}\n  {margin} | {indent}^"));
+        Mistake { message, place: Some(place) }
     }
 }
 
 impl fmt::Display for Mistake {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        match &self.place {
+            Some((position, excerpt)) => write!(f, "{position}: {}\n{excerpt}", self.message),
+            None => f.write_str(&self.message),
+        }
     }
 }
 
@@ -43,7 +57,9 @@ pub fn unknown<'a>(what: &str, word: &str, known: impl Iterator<Item = &'a str> 
         Some((distance, name)) if distance <= name.len().div_ceil(3) => {
             format!("unknown {what} `{word}`: did you mean `{name}`?")
         }
-        Some(_) => format!("unknown {what} `{word}`: use one of {}", known.collect::<Vec<_>>().join(", ")),
+        Some(_) => {
+            format!("unknown {what} `{word}`: use one of {}", known.take(MAX_LISTED).collect::<Vec<_>>().join(", "))
+        }
         None => format!("unknown {what} `{word}`: none is defined"),
     }
 }

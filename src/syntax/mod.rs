@@ -1,9 +1,11 @@
 //! YAML as a tree in which every value knows its line, so that any layer can point at a mistake.
 
 mod fields;
+mod json;
 mod mistake;
 mod parse;
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
 pub use fields::Fields;
@@ -14,6 +16,14 @@ pub use parse::{parse, parse_inline, parse_with};
 struct Source {
     name: String,
     text: String,
+    hash: u64,
+}
+
+impl Source {
+    fn new(name: &str, text: String) -> Rc<Source> {
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&text);
+        Rc::new(Source { name: name.to_owned(), text, hash })
+    }
 }
 
 #[derive(Clone)]
@@ -39,7 +49,7 @@ enum Value {
 impl Node {
     /// A value that came from a flag, not from YAML.
     pub fn literal(origin: &str, text: &str) -> Node {
-        let source = Rc::new(Source { name: origin.to_owned(), text: text.to_owned() });
+        let source = Source::new(origin, text.to_owned());
         Node { source, line: 1, column: 0, value: Value::Text { text: text.into(), written: None } }
     }
 
@@ -101,6 +111,15 @@ impl Node {
 
     pub fn is_null(&self) -> bool {
         matches!(self.value, Value::Null)
+    }
+
+    pub fn is_list(&self) -> bool {
+        matches!(self.value, Value::List(_))
+    }
+
+    /// Of all the text in which this value stands.
+    pub fn source_hash(&self) -> u64 {
+        self.source.hash
     }
 
     pub fn is_map(&self) -> bool {

@@ -25,7 +25,7 @@ pub fn parse(name: &str, bytes: &[u8]) -> Result<Node, Mistake> {
 
 pub fn parse_with(name: &str, bytes: &[u8], variables: Variables) -> Result<Node, Mistake> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    let source = Rc::new(Source { name: name.to_owned(), text: text.into_owned() });
+    let source = Source::new(name, text.into_owned());
     if malformed || source.text.contains('\0') {
         let line = source.text.lines().position(|line| line.contains(['\u{fffd}', '\0'])).unwrap_or(0);
         return Err(Mistake::at(&source, line + 1, 0, "this is not UTF-8 text: save the file as UTF-8".into()));

@@ -10,21 +10,21 @@ use crate::support::*;
 const SERVICE: &str = "services: { a: { routes: { /x: [{ work: 1ms }] } } }\n";
 const LOAD: &str = "load: { l: { to: a/x, users: 2, think: 5ms } }\n";
 
-fn start(text: &str, flags: &[&str]) -> Tarpit {
+pub fn start(text: &str, flags: &[&str]) -> Tarpit {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("e.yaml"), text).unwrap();
     let reports = ["--json", "r.json", "--junit", "r.xml", "--html", "r.html"];
     Tarpit::start(tarpit_command().args(["experiment", "e.yaml"]).args(reports).args(flags), folder)
 }
 
-struct Ran {
-    status: i32,
-    out: String,
+pub struct Ran {
+    pub status: i32,
+    pub out: String,
     json: Value,
     tarpit: Tarpit,
 }
 
-fn finish(mut tarpit: Tarpit) -> Ran {
+pub fn finish(mut tarpit: Tarpit) -> Ran {
     let status = tarpit.wait();
     let json = fs::read(tarpit.path("r.json")).map_or(Value::Null, |json| serde_json::from_slice(&json).unwrap());
     Ran { status, out: fs::read_to_string(tarpit.path("out")).unwrap(), json, tarpit }
@@ -172,7 +172,16 @@ fn a_failure_is_status_1_and_a_run_that_proves_nothing_is_status_2() {
     for (rest, status, says) in [
         (format!("{LOAD}expect: [{{ success: '< 1%' }}]"), 1, "FAILED: 1 of 1"),
         (format!("{LOAD}rules: {{ a: [{{ name: r, delay: 1s, match: {{ path: /y }} }}] }}"), 2, "`r` never fired"),
-        (format!("{LOAD}rules: {{ a: [{{ respond: 503 }}] }}\nexpect: [{{ p99: '< 1s' }}]"), 2, "had no samples"),
+        ("load: { l: { to: a/x, rate: 1/h } }\nexpect: [{ p99: '< 1s' }]".into(), 2, "NO DATA"),
+        ("load: { l: { to: a/x, rate: 1/h } }\nexpect: [{ service: a, rejected: 0 }]".into(), 2, "NO DATA"),
+        (
+            format!(
+                "{LOAD}rules: {{ a: [{{ name: r, delay: 1ms, match: {{ method: GET }} }}] }}\nvariants: {{ v: {{}}, w: {{ load: {{ l: {{ method: PUT }} }} }} }}"
+            ),
+            2,
+            "In w, the rule `r` never fired",
+        ),
+        (format!("{LOAD}processes: {{ p: {{ command: ['false'] }} }}"), 2, "ended by itself"),
         ("load: { l: { to: a/x, rate: 1/h } }\nexpect: [{ failed: 0 }]".into(), 2, "NO DATA"),
         ("load: { l: { to: a/x, rate: 1000000/s, timeout: 100ms } }".into(), 2, "could not keep up"),
         (String::new(), 2, "there was no traffic"),
@@ -242,4 +251,23 @@ fn an_abort_or_ctrl_c_ends_the_processes_and_still_reports() {
         );
         eventually("the grandchild is ended", || ran.tarpit.path("ended").exists());
     }
+}
+
+#[test]
+fn an_abort_sees_a_hang_before_any_request_has_ended() {
+    let load = "load: { l: { to: a/x, rate: 20/s, timeout: 1h } }\n";
+    let phases = "phases: [{ name: p, for: 1h, rules: { a: [{ hang: request }] } }]\n";
+    let ran = run(&format!("{SERVICE}{load}{phases}abort_if: [{{ success: '< 50%' }}]"));
+    assert!(ran.status == 1 && ran.json["results"][0]["success"] == 0.0, "{}", ran.out);
+}
+
+#[test]
+fn an_outside_callers_hung_calls_count_against_the_proxy() {
+    let rest = "phases: [{ name: p, for: 3s, rules: { a: [{ hang: request, every: 2 }] } }]\nexpect: [{ proxy: a, success: '= 50%', stuck: 1 }]";
+    let tarpit = start(&format!("{SERVICE}{rest}"), &[]);
+    tarpit.wait_for("rule_armed", 1);
+    let mut caller = Peer::connect(tarpit.address_at("/proxies/a"));
+    caller.get("/x");
+    caller.ask("/x");
+    assert_eq!(finish(tarpit).status, 0);
 }

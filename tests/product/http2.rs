@@ -107,7 +107,7 @@ async fn every_pairing_passes_bodies_and_trailers() {
 
     let mut old_caller = tarpit.connect();
     let head = old_caller.post("/x", b"hi").head().unwrap();
-    assert_eq!(head.header("x-uri"), Some("http://test/x"));
+    assert_eq!(head.header("x-uri"), Some("http://localhost/x"));
     old_caller.expect("2\r\nhi\r\n0\r\ngrpc-status: 0\r\n\r\n");
 
     let origin = Origin::manual();

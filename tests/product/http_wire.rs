@@ -6,7 +6,7 @@ use std::thread;
 use crate::support::*;
 
 const OK: &str = "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok";
-const GET: &str = "GET / HTTP/1.1\r\nHost: test\r\n\r\n";
+const GET: &str = "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
 
 /// Sends `request`, and returns both ends once it has arrived unchanged.
 fn deliver(tarpit: &Tarpit, origin: &Origin, request: &str) -> (Peer, Peer) {

@@ -1,6 +1,7 @@
 //! The built program, driven over real sockets on loopback. Time is asserted from below, and only loosely from above.
 
 mod cli;
+mod control;
 mod docs;
 mod experiments;
 mod guards;
@@ -10,5 +11,7 @@ mod http_wire;
 mod incidents;
 mod pressure;
 mod reload;
+mod remote;
 mod support;
 mod tcp;
+mod toxiproxy;

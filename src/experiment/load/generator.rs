@@ -13,10 +13,10 @@ use tokio::task::{coop, spawn_local};
 
 use super::ledger::{Ledger, Result};
 use super::{Load, Pattern};
-use crate::experiment::client::{Client, Failure};
 use crate::experiment::meters::LoadMeter;
 use crate::experiment::target::Addresses;
 use crate::fault::Latency;
+use crate::net::client::{Client, Failure};
 use crate::net::{Instant, timer};
 use crate::rule::stable_hash;
 
@@ -35,7 +35,7 @@ struct Generator {
 pub fn generate(load: Arc<Load>, ledger: Arc<Mutex<Ledger>>, meter: LoadMeter, addresses: &Addresses, seed: u64) {
     let key = stable_hash(&[&seed.to_string(), "load", &load.name]);
     let (start, end) = ledger.lock().span();
-    let generator = Rc::new(Generator { client: Client::new(&load.target, addresses), load, ledger, meter, end });
+    let generator = Rc::new(Generator { client: load.target.client(addresses), load, ledger, meter, end });
     let rng = |n: u64| Xoshiro256PlusPlus::seed_from_u64(key.wrapping_add(n));
     match generator.load.pattern {
         Pattern::Open { rate, at_random } => {
@@ -64,23 +64,22 @@ impl Generator {
                 ledger.note_unsent();
                 continue;
             }
-            ledger.note_sent(due);
-            let generator = self.clone();
-            spawn_local(async move { generator.call(due).await });
+            let (ticket, generator) = (ledger.note_sent(due), self.clone());
+            spawn_local(async move { generator.call(due, ticket).await });
         }
     }
 
     async fn user(self: Rc<Self>, mut due: Instant, think: Option<Latency>, mut rng: Xoshiro256PlusPlus) {
         while due < self.end {
             timer::sleep_until(due).await;
-            self.ledger.lock().note_sent(due);
-            due = self.call(due).await + think.map_or(Duration::ZERO, |think| think.sample(&mut rng));
+            let ticket = self.ledger.lock().note_sent(due);
+            due = self.call(due, ticket).await + think.map_or(Duration::ZERO, |think| think.sample(&mut rng));
             coop::consume_budget().await;
         }
     }
 
     /// Returns when the call ended.
-    async fn call(&self, due: Instant) -> Instant {
+    async fn call(&self, due: Instant, ticket: usize) -> Instant {
         let lag = due.elapsed();
         let call = async { self.client.send(self.load.request()).await?.finish().await };
         let answer = timer::within(due + self.load.timeout, call).await;
@@ -91,9 +90,9 @@ impl Generator {
             None | Some(Ok(StatusCode::GATEWAY_TIMEOUT)) => Result::TimedOut,
             Some(_) => Result::Failed,
         };
-        self.meter.record(result.label(), (result != Result::Failed).then_some(now - due));
+        self.meter.record(result.label(), result.counts_in_latency(now - due).then_some(now - due));
         let mut ledger = self.ledger.lock();
-        ledger.note_ended(due, lag, now, result);
+        ledger.note_ended(ticket, lag, now, result);
         if matches!(answer, Some(Err(Failure::NoPorts))) {
             ledger.note_unsent();
         }

@@ -5,14 +5,17 @@
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
+use slab::Slab;
 
 use super::{Load, Pattern};
 use crate::net::Instant;
 use crate::report::{Figures, Subject};
 
-/// A request that starts this much after it was due is late, and a load with this share of them did not keep up.
+/// A request that starts this much after it was due is late, and a phase with this share of them was not kept up.
 const LATE: Duration = Duration::from_millis(100);
-const MAX_LATE_SHARE: f64 = 0.1;
+const MAX_LATE_SHARE: f64 = 0.05;
+/// A failure that takes less is a quick rejection, which would flatter the latency.
+const QUICK: Duration = Duration::from_millis(100);
 /// A load has recovered once its share of successes stays this close to that of the first phase.
 const RECOVERED: f64 = 0.9;
 const MAX_SLICES: u32 = 400;
@@ -25,6 +28,10 @@ pub enum Result {
 }
 
 impl Result {
+    pub fn counts_in_latency(self, latency: Duration) -> bool {
+        self != Result::Failed || latency >= QUICK
+    }
+
     pub fn label(self) -> &'static str {
         ["ok", "timed_out", "failed"][self as usize]
     }
@@ -36,7 +43,7 @@ pub struct Tally {
     /// With those that timed out.
     pub failed: u64,
     timed_out: u64,
-    /// In microseconds, of successes and timeouts: quick rejections would flatter it.
+    /// In microseconds.
     latency: Option<Histogram<u64>>,
 }
 
@@ -74,7 +81,7 @@ impl Tally {
         self.ok += u64::from(result == Result::Ok);
         self.failed += u64::from(result != Result::Ok);
         self.timed_out += u64::from(result == Result::TimedOut);
-        if result != Result::Failed {
+        if result.counts_in_latency(latency) {
             let _ = self.latency().map(|own| own.record(latency.as_micros() as u64));
         }
     }
@@ -92,10 +99,10 @@ pub struct Ledger {
     pages: Vec<Page>,
     /// Of the requests that ended since it was last taken.
     recent: Tally,
-    in_flight: u64,
-    is_open_loop: bool,
+    /// When each request in flight was due.
+    in_flight: Slab<Instant>,
+    slowest_success: Option<Duration>,
     has_sent_all: bool,
-    late: u64,
     unsent: u64,
 }
 
@@ -104,6 +111,7 @@ struct Page {
     start: Instant,
     end: Instant,
     sent: u64,
+    late: u64,
     tally: Tally,
     ended: u64,
     ended_ok: u64,
@@ -122,17 +130,16 @@ impl Ledger {
             let (start, end) = (bounds[0], bounds[1]);
             let slice_length = shortest.max((end - start) / MAX_SLICES);
             let slices = vec![(0, 0); (end - start).div_duration_f64(slice_length).ceil() as usize];
-            Page { start, end, sent: 0, tally: Tally::default(), ended: 0, ended_ok: 0, slice_length, slices }
+            Page { start, end, sent: 0, late: 0, tally: Tally::default(), ended: 0, ended_ok: 0, slice_length, slices }
         };
-        let (name, pages, is_open_loop) = (load.name.clone(), bounds.windows(2).map(page).collect(), rate.is_some());
+        let (name, pages, has_sent_all) = (load.name.clone(), bounds.windows(2).map(page).collect(), rate.is_none());
         Ledger {
             name,
             pages,
             recent: Tally::default(),
-            in_flight: 0,
-            is_open_loop,
-            has_sent_all: !is_open_loop,
-            late: 0,
+            in_flight: Slab::new(),
+            slowest_success: None,
+            has_sent_all,
             unsent: 0,
         }
     }
@@ -142,21 +149,40 @@ impl Ledger {
     }
 
     pub fn in_flight(&self) -> u64 {
-        self.in_flight
+        self.in_flight.len() as u64
     }
 
     /// Whether every request has been sent and has ended. Only meaningful after the last phase.
     pub fn is_settled(&self) -> bool {
-        self.has_sent_all && self.in_flight == 0
+        self.has_sent_all && self.in_flight.is_empty()
     }
 
     pub fn take_recent(&mut self) -> Tally {
         std::mem::take(&mut self.recent)
     }
 
-    pub(super) fn note_sent(&mut self, due: Instant) {
-        self.in_flight += 1;
+    /// Counts as timed out the requests that have already waited far longer than any that succeeded.
+    pub fn add_overdue(&self, now: Instant, tally: &mut Tally) {
+        self.overdue(now).for_each(|due| tally.count(Result::TimedOut, now - due));
+    }
+
+    /// The run is over, perhaps early. What is overdue has timed out, and the fate of the rest stays unknown.
+    pub fn close(&mut self, now: Instant) {
+        for due in self.overdue(now).collect::<Vec<_>>() {
+            self.page_at(due).into_iter().for_each(|page| page.tally.count(Result::TimedOut, now - due));
+        }
+    }
+
+    fn overdue(&self, now: Instant) -> impl Iterator<Item = Instant> {
+        let limit =
+            self.slowest_success.map_or(Duration::from_secs(2), |slowest| (slowest * 3).max(Duration::from_secs(1)));
+        self.in_flight.iter().map(|(_, due)| *due).filter(move |due| now - *due > limit)
+    }
+
+    /// Returns a ticket for [`Ledger::note_ended`].
+    pub(super) fn note_sent(&mut self, due: Instant) -> usize {
         self.page_at(due).into_iter().for_each(|page| page.sent += 1);
+        self.in_flight.insert(due)
     }
 
     pub(super) fn note_unsent(&mut self) {
@@ -167,13 +193,13 @@ impl Ledger {
         self.has_sent_all = true;
     }
 
-    pub(super) fn note_ended(&mut self, due: Instant, lag: Duration, now: Instant, result: Result) {
-        let is_ok = result == Result::Ok;
-        self.in_flight -= 1;
-        self.late += u64::from(self.is_open_loop && lag > LATE);
+    pub(super) fn note_ended(&mut self, ticket: usize, lag: Duration, now: Instant, result: Result) {
+        let (due, is_ok) = (self.in_flight.remove(ticket), result == Result::Ok);
+        self.slowest_success = self.slowest_success.max(is_ok.then(|| now - due));
         self.recent.count(result, now - due);
         if let Some(page) = self.page_at(due) {
             page.tally.count(result, now - due);
+            page.late += u64::from(lag > LATE);
             if let Some((ended, ok)) =
                 page.slices.get_mut((due - page.start).div_duration_f64(page.slice_length) as usize)
             {
@@ -190,8 +216,10 @@ impl Ledger {
         let sent: u64 = self.pages.iter().map(|page| page.sent).sum();
         let how = if self.unsent > 0 {
             format!("{} requests could not be sent, for lack of ports or with too many in flight", self.unsent)
-        } else if self.late as f64 > sent as f64 * MAX_LATE_SHARE {
-            format!("{} of {sent} requests started over {} ms late", self.late, LATE.as_millis())
+        } else if let Some(page) =
+            self.pages.iter().find(|page| page.late as f64 > (page.sent as f64 * MAX_LATE_SHARE).max(2.0))
+        {
+            format!("{} of a phase's {} requests started over {} ms late", page.late, page.sent, LATE.as_millis())
         } else if !self.has_sent_all && now > self.span().1 + LATE {
             format!("only {sent} requests were sent in time")
         } else {
@@ -258,8 +286,8 @@ mod tests {
         let mut ledger = Ledger::new(&load, &[at(0), at(10_000), at(20_000)]);
         for due in (0..20_000).step_by(10) {
             let (result, latency) = fate(due);
-            ledger.note_sent(at(due));
-            ledger.note_ended(at(due), Duration::ZERO, at(due + latency), result);
+            let ticket = ledger.note_sent(at(due));
+            ledger.note_ended(ticket, Duration::ZERO, at(due + latency), result);
         }
         move |phase, measure| {
             let mut figures = Figures::new();
@@ -280,6 +308,7 @@ mod tests {
     fn quick_rejections_do_not_flatter_the_percentiles() {
         let figure = figures(|due| if due == 0 { (Result::Ok, 1) } else { (Result::Failed, 0) });
         assert_eq!((figure(0, "p50"), figure(1, "p50")), (Some(1.0), None));
+        assert!(figures(|_| (Result::Failed, 500))(0, "p50") >= Some(500.0));
     }
 
     #[test]

@@ -21,6 +21,8 @@ use crate::rule::stable_hash;
 
 /// How many stand-ins a call has passed through.
 pub const DEPTH: HeaderName = HeaderName::from_static("x-tarpit-depth");
+/// Marks a stand-in's answer as a series of messages. Any other answer is one.
+const MESSAGES: HeaderName = HeaderName::from_static("x-tarpit-messages");
 /// A message is filler and a newline, so that its receiver can count messages however the bytes arrive.
 static MESSAGE_END: [u8; 64 << 10] = {
     let mut bytes = [b'x'; 64 << 10];
@@ -107,13 +109,14 @@ impl Job {
                 .await
                 .map_err(|_| StatusCode::BAD_GATEWAY)?;
             let (mut work, mut bytes, mut messages) = (Duration::ZERO, 0, 0);
+            let has_messages = reply.headers.contains_key(MESSAGES);
             while let Some(data) = reply.next().await.map_err(|_| StatusCode::BAD_GATEWAY)? {
-                // Only the ends of messages matter, and most reads have none.
-                for piece in if data.contains(&b'\n') {
-                    data.split_inclusive(|byte| *byte == b'\n').collect()
-                } else {
-                    vec![&data[..]]
-                } {
+                // Most reads have no end of a message, which this finds out quickly.
+                if !has_messages || !data.contains(&b'\n') {
+                    bytes += data.len();
+                    continue;
+                }
+                for piece in data.split_inclusive(|byte| *byte == b'\n') {
                     bytes += piece.len();
                     if piece.ends_with(b"\n") {
                         work += self.handle(calls, std::mem::take(&mut bytes), queues).await;
@@ -167,7 +170,9 @@ impl Job {
         if let Some(caller) = self.caller.take() {
             let (sender, body) = Channel::new(1);
             self.body = Some(sender);
-            let _ = caller.send(bare(status).map(|_| Either::Right(body)));
+            let mut answer = bare(status).map(|_| Either::Right(body));
+            answer.headers_mut().insert(MESSAGES, 1.into());
+            let _ = caller.send(answer);
         }
         for chunk in 0..chunks {
             pause(if chunk == 0 { Duration::ZERO } else { gap }).await;

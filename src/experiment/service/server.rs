@@ -17,8 +17,8 @@ use tokio::task::spawn_local;
 
 use super::Service;
 use super::job::{Answer, DEPTH, Job, bare};
-use crate::experiment::client::Client;
 use crate::experiment::target::Addresses;
+use crate::net::client::Client;
 use crate::net::{Listener, Port};
 use crate::pool::Pool;
 
@@ -58,7 +58,7 @@ pub fn serve(
 ) -> std::io::Result<()> {
     let clients = services
         .iter()
-        .map(|service| service.targets.iter().map(|target| Client::new(target, addresses)).collect())
+        .map(|service| service.targets.iter().map(|target| target.client(addresses)).collect())
         .collect();
     let site = Rc::new(Site { services, running, clients, seed });
     for (index, port) in ports.into_iter().enumerate() {

@@ -28,6 +28,7 @@ impl Lead {
     pub fn split(&mut self, item: Item) -> (Option<Item>, Option<Item>) {
         let parts = match item {
             Item::Head if self.left.is_none() => (None, Some(item)),
+            Item::End | Item::Trailers(_) if self.left == Some(Offset::All) => (None, Some(item)),
             Item::Data(mut data) => {
                 let before = data.split_to(self.count(&data));
                 [before, data].map(|part| (!part.is_empty()).then_some(Item::Data(part))).into()
@@ -42,6 +43,7 @@ impl Lead {
     fn count(&mut self, data: &[u8]) -> usize {
         match &mut self.left {
             None => 0,
+            Some(Offset::All) => data.len(),
             Some(Offset::Bytes(left)) => {
                 let passing = (*left).min(data.len() as u64);
                 *left -= passing;

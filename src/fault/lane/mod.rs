@@ -5,6 +5,7 @@
 
 mod flip;
 mod lead;
+mod lose;
 mod occupy;
 mod pace;
 mod shift;
@@ -15,6 +16,7 @@ mod tests;
 
 use std::task::{Context, Poll};
 
+pub use lose::Loss;
 pub use pace::Pace;
 use station::Station;
 

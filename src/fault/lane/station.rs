@@ -4,6 +4,7 @@ use std::task::{Context, Poll, ready};
 
 use super::flip::Flip;
 use super::lead::Lead;
+use super::lose::Lose;
 use super::occupy::Occupy;
 use super::pace::Pacer;
 use super::shift::Shift;
@@ -64,7 +65,8 @@ impl Station {
                 Phase::Before(lead) => {
                     // "N bytes, then stop" must not depend on a further byte arriving.
                     let stops = matches!(self.firing.fault.step, Step::Hang(_) | Step::End { .. });
-                    if !(stops && lead.has_just_ended() && !input.is_spent()) {
+                    let is_at_point = stops && lead.has_just_ended() && !input.is_spent();
+                    if !is_at_point && !self.firing.fault.acts_on_idle_connections() {
                         let (passes, rest) = lead.split(ready!(input.poll_item(cx)));
                         self.stash = rest;
                         if let Some(item) = passes {
@@ -137,6 +139,7 @@ fn effect(step: &Step) -> Option<Box<dyn Effect>> {
         Step::End { after, ending } => Box::new(Stop::end(*after, ending.clone())),
         Step::Pace(pace) => Box::new(Pacer::new(pace.clone())),
         Step::Flip(share) => Box::new(Flip::new(*share)),
+        Step::Lose(loss) => Box::new(Lose::new(*loss)),
         Step::Occupy { pool, hold } => Box::new(Occupy::new(pool, *hold)),
         Step::Outage(_) => return None,
     })

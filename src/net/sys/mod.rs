@@ -23,3 +23,9 @@ pub fn register<T: AsRawFd + Into<OwnedFd>>(owner: T, interest: Interest) -> io:
     // SAFETY: `T` owns its descriptor, and nothing here replaces a registered value, so it stays open and the same.
     Ok(unsafe { AsyncFd::register_with_interest(owner, interest) }?)
 }
+
+/// The machine's cores, whether or not this process may use them all.
+pub fn cores_online() -> usize {
+    // SAFETY: `sysconf` takes no pointer, and only reads a setting.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(1)
+}

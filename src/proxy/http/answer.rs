@@ -78,7 +78,11 @@ impl Answer {
 
 impl Source for Answer {
     fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Item> {
-        let item = match ready!(self.body.poll_item(cx)) {
+        let item = ready!(self.body.poll_item(cx));
+        if matches!(item, Item::Broken(Break { blame: Blame::Timeout(_), .. })) {
+            self.open.note_timeout();
+        }
+        let item = match item {
             // The status of a gRPC call comes last, so it can still be given.
             Item::Broken(Break { ending: Ending::Respond(reply), blame })
                 if self.open.is_grpc && reply.grpc_status.is_some() =>

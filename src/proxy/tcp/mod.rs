@@ -100,6 +100,7 @@ struct Relay<'a> {
 
 impl Relay<'_> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Break>> {
+        self.turns.notice_new_rules();
         let (caller, [request, response]) = (&self.caller.socket, &mut self.pipes);
         let sent = request.poll(
             cx,

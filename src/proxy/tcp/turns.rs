@@ -157,6 +157,13 @@ impl Turns {
         hold
     }
 
+    /// For rules that act without waiting for bytes.
+    pub fn notice_new_rules(&mut self) {
+        if self.rules.as_ref().is_some_and(|rules| !Arc::ptr_eq(&self.caller.proxy.setup.load(), &rules.setup)) {
+            self.draw_for_connection(Instant::now());
+        }
+    }
+
     /// A rule armed since the last bytes draws now, which is the same as when it was armed: nothing has moved since.
     fn draw_for_connection(&mut self, now: Instant) {
         let Some(rules) = &mut self.rules else { return };

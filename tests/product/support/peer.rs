@@ -55,11 +55,12 @@ impl Peer {
     }
 
     pub fn ask(&mut self, path: &str) -> &mut Peer {
-        self.send(format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n"))
+        self.send(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"))
     }
 
     pub fn post(&mut self, path: &str, body: &[u8]) -> &mut Peer {
-        self.send(format!("POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n", body.len())).send(body)
+        self.send(format!("POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n", body.len()))
+            .send(body)
     }
 
     #[track_caller]

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{Origin, Peer, eventually};
@@ -64,6 +65,11 @@ impl Tarpit {
         Tarpit::start(tarpit_command().args(["run", "rules.yaml"]).args(flags), folder)
     }
 
+    /// With no proxy at all.
+    pub fn empty() -> Tarpit {
+        Tarpit::start(tarpit_command().arg("run"), tempfile::tempdir().unwrap())
+    }
+
     /// Runs `command` in `folder`, and waits until it is ready.
     pub fn start(command: &mut Command, folder: TempDir) -> Tarpit {
         let (log, out) =
@@ -85,7 +91,7 @@ impl Tarpit {
 
     /// `pointer` leads into the ports file.
     pub fn address_at(&self, pointer: &str) -> SocketAddr {
-        let ports: serde_json::Value = serde_json::from_slice(&fs::read(self.path("ports")).unwrap()).unwrap();
+        let ports: Value = serde_json::from_slice(&fs::read(self.path("ports")).unwrap()).unwrap();
         ports.pointer(pointer).unwrap().as_str().unwrap().parse().unwrap()
     }
 
@@ -99,6 +105,24 @@ impl Tarpit {
 
     pub fn admin(&self) -> Peer {
         Peer::connect(self.address_at("/admin"))
+    }
+
+    /// A request to the admin address. An answer that is not JSON comes back as a string.
+    pub fn call(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
+        let answer = self
+            .admin()
+            .send(format!(
+                "{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
+                body.len()
+            ))
+            .message();
+        let text = String::from_utf8(answer.body.clone()).unwrap();
+        (answer.word().parse().unwrap(), serde_json::from_str(&text).unwrap_or(text.into()))
+    }
+
+    /// Runs a command such as `inject` against this tarpit.
+    pub fn steer(&self, arguments: &[&str]) -> (i32, String, String) {
+        run_to_end(tarpit_command().args(arguments).env("TARPIT_ADMIN", self.address_at("/admin").to_string()))
     }
 
     /// The sum of the series that `query` selects: a name without `tarpit_`, then `label=value` words.

@@ -1,4 +1,4 @@
-//! The HTTP/1.1 client of loads, stand-ins and probes. Like a synchronous caller, it uses one connection for each
+//! The HTTP/1.1 client of loads, stand-ins, probes and the command line. Like a synchronous caller, it uses one connection for each
 //! call in flight, closes it on giving up, and never retries.
 
 use std::cell::RefCell;
@@ -18,12 +18,12 @@ use hyper::body::{Body, Frame, Incoming};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 
-use super::target::{Addresses, Target};
-use crate::net::tls::UpstreamTls;
-use crate::net::{DialError, Dialer, Instant, Socket};
+use super::tls::UpstreamTls;
+use super::{DialError, Dialer, Endpoint, Instant, Socket};
 
 /// Servers keep an idle connection for two seconds or more, so within this time none closes as it is reused.
 const SAFE_IDLE_TIME: Duration = Duration::from_millis(1_500);
+const MAX_COLLECTED: usize = 64 << 20;
 
 pub struct Client {
     dialer: Dialer,
@@ -49,17 +49,17 @@ struct Connection {
 
 pub struct Reply<'a> {
     pub status: StatusCode,
+    pub headers: http::HeaderMap,
     body: Incoming,
     connection: Option<Box<Connection>>,
     client: &'a Client,
 }
 
 impl Client {
-    pub fn new(target: &Target, addresses: &Addresses) -> Client {
-        let endpoint = target.endpoint(addresses);
-        let (host, default_port) = (endpoint.to_string(), if target.tls.is_some() { ":443" } else { ":80" });
+    pub fn new(endpoint: Endpoint, tls: Option<Arc<UpstreamTls>>) -> Client {
+        let (host, default_port) = (endpoint.to_string(), if tls.is_some() { ":443" } else { ":80" });
         let host = HeaderValue::from_str(host.strip_suffix(default_port).unwrap_or(&host)).ok();
-        Client { dialer: Dialer::new(endpoint), tls: target.tls.clone(), host, idle: RefCell::default() }
+        Client { dialer: Dialer::new(endpoint), tls, host, idle: RefCell::default() }
     }
 
     pub async fn get(&self, path: &str) -> Result<Reply<'_>, Failure> {
@@ -80,7 +80,7 @@ impl Client {
             answer.as_mut().poll(cx)
         });
         let (head, body) = response.await.map_err(other)?.into_parts();
-        Ok(Reply { status: head.status, body, connection: Some(connection), client: self })
+        Ok(Reply { status: head.status, headers: head.headers, body, connection: Some(connection), client: self })
     }
 
     fn take_idle(&self) -> Option<Box<Connection>> {
@@ -136,6 +136,18 @@ impl Reply<'_> {
         }
         self.client.idle.borrow_mut().extend(self.connection.take().map(|connection| (Instant::now(), connection)));
         Ok(None)
+    }
+
+    /// The whole body.
+    pub async fn collect(&mut self) -> Result<Vec<u8>, Failure> {
+        let mut body = Vec::new();
+        while let Some(data) = self.next().await? {
+            body.extend(data);
+            if body.len() > MAX_COLLECTED {
+                return Err(other(format_args!("its answer is over the limit of {} MiB", MAX_COLLECTED >> 20)));
+            }
+        }
+        Ok(body)
     }
 
     /// Reads the body to its end, and returns the status.

@@ -1,0 +1,174 @@
+//! The control API. `openapi.yaml` describes it.
+
+use std::time::Duration;
+
+use http::{Method, StatusCode};
+use serde_json::{Map, Value, json};
+
+use super::{Answer, Call, empty, error, json, schema, wrong_method};
+use crate::config::{Config, Files};
+use crate::guard::Guard;
+use crate::proxy::{Engine, Holder, OpenConnections, Refusal, RuleStatus, Terms};
+use crate::rule::{Rule, read_name};
+use crate::syntax::{Mistake, Node, unknown};
+use crate::units;
+
+/// For a rule that nobody gave an end.
+const DEFAULT_LEASE: Duration = Duration::from_secs(300);
+
+pub async fn answer(engine: &Engine, call: &Call) -> Answer {
+    route(engine, call).await.unwrap_or_else(|refusal| {
+        let status = match refusal {
+            Refusal::Invalid(_) => StatusCode::BAD_REQUEST,
+            Refusal::NotFound(_) => StatusCode::NOT_FOUND,
+            Refusal::Conflict(_) | Refusal::CannotListen(_) => StatusCode::CONFLICT,
+            Refusal::Stopping => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        error(status, &refusal.to_string())
+    })
+}
+
+async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
+    let (source, ok) = (&call.source("the API"), StatusCode::OK);
+    let method = if call.head.method == Method::HEAD { "GET" } else { call.head.method.as_str() };
+    Ok(match (&call.segments()[1..], method) {
+        (["openapi.json"], "GET") => json(ok, schema::openapi().map_err(invalid)?),
+        (["proxies"], "GET") => json(ok, json!({ "proxies": engine.status().await })),
+        (["openapi.json"] | ["proxies"], _) => wrong_method("GET"),
+
+        (["rules"], "DELETE") => lifted(engine.clear(None, None, source).await?),
+        (["rules"], _) => wrong_method("DELETE"),
+
+        (["proxies", proxy], "GET") => json(ok, engine.status_of(proxy).await?),
+        (["proxies", proxy], "PUT") => put_proxy(engine, proxy, call, source).await?,
+        (["proxies", proxy], "DELETE") => {
+            engine.remove_proxy(proxy, OpenConnections::Finish, source).await?;
+            empty(StatusCode::NO_CONTENT)
+        }
+
+        (["proxies", proxy, "rules"], "GET") => json(ok, json!({ "rules": engine.status_of(proxy).await?.rules })),
+        (["proxies", proxy, "rules"], "POST") => put_rule(engine, proxy, None, call, source).await?,
+        (["proxies", proxy, "rules"], "DELETE") => lifted(engine.clear(Some(proxy), None, source).await?),
+        (["proxies", _, "rules"], _) => wrong_method("GET, POST, DELETE"),
+
+        (["proxies", proxy, "rules", rule], "GET") => json(ok, rule_status(engine, proxy, rule).await?),
+        (["proxies", proxy, "rules", rule], "PUT") => put_rule(engine, proxy, Some(rule), call, source).await?,
+        (["proxies", proxy, "rules", rule], "DELETE") => {
+            let status = rule_status(engine, proxy, rule).await?;
+            engine.clear(Some(proxy), Some(rule), source).await?;
+            json(ok, RuleStatus { armed: false, active: 0, expires_in_seconds: None, ..status })
+        }
+        (["proxies", _] | ["proxies", _, "rules", _], _) => wrong_method("GET, PUT, DELETE"),
+
+        (["proxies", proxy, "leases", holder], "PUT") => put_lease(engine, proxy, holder, call, source).await?,
+        (["proxies", proxy, "leases", holder], "DELETE") => {
+            let ended = engine.end_leases(proxy, |known| *known == Holder::Client(holder.to_string()), source).await?;
+            json(ok, ended.ok_or_else(|| Refusal::NotFound(format!("`{holder}` has no lease here")))?)
+        }
+        (["proxies", _, "leases", _], _) => wrong_method("PUT, DELETE"),
+
+        _ => return Err(Refusal::NotFound("no such path: /api/openapi.json lists them".into())),
+    })
+}
+
+async fn put_proxy(engine: &Engine, name: &str, call: &Call, source: &str) -> Result<Answer, Refusal> {
+    parameter(call, &[])?;
+    let (mut body, own_name) = (object(call)?, name.to_owned());
+    check_name(&mut body, name)?;
+    // Off this thread, since it may look names up.
+    let read = tokio::task::spawn_blocking(move || {
+        let proxy = (Node::from_json(&own_name.into()), Node::from_json(&body.into()));
+        Config::read_proxies(&[proxy], &mut Files::forbidden()).map_err(invalid)
+    });
+    let status = if engine.proxy(name).is_ok() { StatusCode::OK } else { StatusCode::CREATED };
+    for config in read.await.map_err(|error| Refusal::Invalid(error.to_string()))?? {
+        engine.put_proxy(config, OpenConnections::Finish, source).await?;
+    }
+    Ok(json(status, engine.status_of(name.trim()).await?))
+}
+
+async fn put_rule(
+    engine: &Engine,
+    proxy: &str,
+    name: Option<&str>,
+    call: &Call,
+    source: &str,
+) -> Result<Answer, Refusal> {
+    let (setup, mut body) = (engine.proxy(proxy)?.setup(), object(call)?);
+    // So that what a GET gave can be put again.
+    body.retain(|key, _| !RuleStatus::READ_ONLY.contains(&key.as_str()));
+    if let Some(name) = name {
+        check_name(&mut body, name)?;
+        body.insert("name".into(), name.into());
+    }
+    let (rule, _) =
+        setup.with_context(|context| Rule::read(&Node::from_json(&body.into()), context)).map_err(invalid)?;
+    let length = match parameter(call, &["lease"])? {
+        Some(length) => units::period_or_forever(&length).map_err(Refusal::Invalid)?,
+        // A rule that ends by itself stays a while longer, for its counters to be read.
+        None => Some(DEFAULT_LEASE + rule.lifetime().unwrap_or_default()),
+    };
+    let name = rule.name.clone();
+    engine.put_lease(proxy, Terms::for_rule(rule, length), source).await?;
+    Ok(json(StatusCode::OK, rule_status(engine, proxy, &name).await?))
+}
+
+async fn put_lease(engine: &Engine, proxy: &str, holder: &str, call: &Call, source: &str) -> Result<Answer, Refusal> {
+    let (setup, body) = (engine.proxy(proxy)?.setup(), Node::from_json(&object(call)?.into()));
+    let holder = Holder::Client(read_name(holder).map_err(Refusal::Invalid)?);
+    let terms = setup.with_context(|context| {
+        let fields = body.fields(&["for", "rules", "guards"])?;
+        let list = |key| fields.with(key, Node::list).map(Option::unwrap_or_default);
+        let length = Some(fields.require("for", "10s")?.read(units::period)?);
+        let (rules, guards) = (Rule::read_all(list("rules")?, context)?, Guard::read_all(list("guards")?, context)?);
+        Ok(Terms { holder, rules, guards, length, note: Value::Null })
+    });
+    let terms = terms.map_err(invalid)?;
+    Ok(match parameter(call, &["dry_run"])?.is_some_and(|dry_run| dry_run != "false") {
+        true => empty(StatusCode::NO_CONTENT),
+        false => json(StatusCode::OK, engine.put_lease(proxy, terms, source).await?),
+    })
+}
+
+async fn rule_status(engine: &Engine, proxy: &str, name: &str) -> Result<RuleStatus, Refusal> {
+    let mut rules = engine.status_of(proxy).await?.rules;
+    let at = rules.iter().position(|rule| rule.name == name);
+    let at = at.ok_or_else(|| Refusal::NotFound(unknown("rule", name, rules.iter().map(|rule| rule.name.as_str()))))?;
+    Ok(rules.swap_remove(at))
+}
+
+fn lifted(rules: Vec<(String, std::sync::Arc<str>)>) -> Answer {
+    let rules: Vec<_> = rules.iter().map(|(proxy, rule)| json!({ "proxy": proxy, "rule": &**rule })).collect();
+    json(StatusCode::OK, json!({ "lifted": rules }))
+}
+
+fn object(call: &Call) -> Result<Map<String, Value>, Refusal> {
+    let text = encoding_rs::UTF_8.decode(&call.body).0;
+    serde_json::from_str(&text).map_err(|error| Refusal::Invalid(format!("the body must be a JSON object: {error}")))
+}
+
+/// Takes `name` out of a body, where it may only repeat the path.
+fn check_name(body: &mut Map<String, Value>, name: &str) -> Result<(), Refusal> {
+    match body.shift_remove("name") {
+        Some(other) if other != name => {
+            Err(Refusal::Invalid(format!("the path names `{name}`, but the body names {other}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The value of the one query parameter that a path takes. A misspelt one must not go unnoticed.
+fn parameter(call: &Call, known: &[&str]) -> Result<Option<String>, Refusal> {
+    let mut found = None;
+    for (name, value) in form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes()) {
+        if !known.contains(&&*name) {
+            return Err(Refusal::Invalid(unknown("parameter", &name, known.iter().copied())));
+        }
+        found = Some(value.into_owned());
+    }
+    Ok(found)
+}
+
+fn invalid(mistake: Mistake) -> Refusal {
+    Refusal::Invalid(mistake.into_message())
+}

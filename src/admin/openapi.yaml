@@ -1,0 +1,159 @@
+# Served at /api/openapi.json, with the definitions of schema.yaml added to its components.
+openapi: 3.1.0
+info:
+  title: tarpit control API
+  description: A change is in force when its answer arrives, and a refused one has changed nothing.
+security: [{}, { token: [] }]
+paths:
+  /api/openapi.json:
+    get:
+      summary: This description
+      responses:
+        "200": { description: It., content: { application/json: { schema: { type: object } } } }
+        default: &refused
+          description: Refused, with the cause.
+          content: { application/json: { schema: { $ref: "#/components/schemas/Error" } } }
+  /api/proxies:
+    get:
+      summary: Every proxy, with what is armed and what is stuck
+      responses:
+        "200":
+          description: The proxies, by name.
+          content:
+            application/json:
+              schema:
+                type: object
+                properties: { proxies: { type: array, items: { $ref: "#/components/schemas/ProxyStatus" } } }
+        default: *refused
+  /api/rules:
+    delete: &clear
+      summary: Lift every rule, and end every lease. A file's rules stay lifted until the file is edited.
+      responses:
+        "200":
+          description: What was lifted.
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  lifted:
+                    type: array
+                    items: { type: object, properties: { proxy: &string { type: string }, rule: *string } }
+        default: *refused
+  /api/proxies/{proxy}:
+    parameters: [&proxy { name: proxy, in: path, required: true, schema: *string }]
+    get:
+      summary: One proxy
+      responses:
+        "200": &proxy_status
+          description: The proxy.
+          content: { application/json: { schema: { $ref: "#/components/schemas/ProxyStatus" } } }
+        default: *refused
+    put:
+      summary: Create or change a proxy. With port 0, the answer has the port that it got.
+      requestBody: { required: true, content: { application/json: { schema: { $ref: "#/components/schemas/Proxy" } } } }
+      responses: { "200": *proxy_status, "201": *proxy_status, default: *refused }
+    delete:
+      summary: Remove a proxy. Its faults are lifted, and its connections finish their work.
+      responses: { "204": { description: Removed. }, default: *refused }
+  /api/proxies/{proxy}/rules:
+    parameters: [*proxy]
+    get:
+      summary: A proxy's rules, in order
+      responses:
+        "200":
+          description: The rules.
+          content:
+            application/json:
+              schema:
+                type: object
+                properties: { rules: { type: array, items: { $ref: "#/components/schemas/RuleStatus" } } }
+        default: *refused
+    post: &put_rule
+      summary: Arm a rule, named by its `name` or else by its content
+      parameters:
+        - name: lease
+          in: query
+          description: When to remove it, such as 30s, or `forever`. By default five minutes, after any end of its own.
+          schema: *string
+      requestBody: { required: true, content: { application/json: { schema: { $ref: "#/components/schemas/Rule" } } } }
+      responses: &rule_responses
+        "200":
+          description: The rule.
+          content: { application/json: { schema: { $ref: "#/components/schemas/RuleStatus" } } }
+        default: *refused
+    delete: { <<: *clear, summary: Lift every rule of this proxy }
+  /api/proxies/{proxy}/rules/{name}:
+    parameters: [*proxy, { name: name, in: path, required: true, schema: *string }]
+    get: { summary: One rule and its counters, responses: *rule_responses }
+    put: { <<: *put_rule, summary: "Arm a rule afresh, in place of any of that name" }
+    delete: { summary: Lift a rule, responses: *rule_responses }
+  /api/proxies/{proxy}/leases/{holder}:
+    parameters: [*proxy, { name: holder, in: path, required: true, schema: *string }]
+    put:
+      summary: Make these all of the holder's rules and guards, for a time. Repeating it renews them.
+      description: Unchanged rules keep their counters. Once someone has cleared the lease, renewals get 409.
+      parameters: [{ name: dry_run, in: query, description: Only validate., schema: { type: boolean } }]
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [for]
+              properties:
+                for: { $ref: "#/components/schemas/Time" }
+                rules: { $ref: "#/components/schemas/Rules" }
+                guards: { $ref: "#/components/schemas/Guards" }
+      responses:
+        "200": &readings
+          description: The counters from just before the change.
+          content: { application/json: { schema: { $ref: "#/components/schemas/Readings" } } }
+        "204": { description: A dry run found nothing wrong. }
+        default: *refused
+    delete: { summary: End the lease, responses: { "200": *readings, default: *refused } }
+components:
+  securitySchemes: { token: { type: http, scheme: bearer } }
+  schemas:
+    Error: { type: object, required: [error, status], properties: { error: *string, status: &integer { type: integer } } }
+    ProxyStatus:
+      type: object
+      properties:
+        name: *string
+        listen: *string
+        upstream: *string
+        listening: { type: boolean }
+        source: *string
+        connections_open: *integer
+        in_flight: *integer
+        oldest_in_flight_seconds: { type: number }
+        requests: { <<: &counts { type: object, additionalProperties: *integer }, description: By outcome. }
+        rules: { type: array, items: { $ref: "#/components/schemas/RuleStatus" } }
+        guards:
+          type: array
+          items: { type: object, properties: { name: *string, description: *string, actions: *integer } }
+    RuleStatus:
+      description: The rule's own keys, and these. It can be put again as it is.
+      type: object
+      properties:
+        name: *string
+        description: *string
+        source: *string
+        armed: { type: boolean, description: False outside the times that its time keys allow. }
+        matched: *integer
+        fired: *integer
+        active: *integer
+        expires_in_seconds: { type: [number, "null"] }
+    Readings:
+      description: The counters count from the start of the process.
+      type: object
+      properties:
+        instance: { <<: *integer, description: Changes when the process restarts. }
+        requests: *integer
+        ok: *integer
+        wrongly_aborted: *integer
+        in_flight_peak: { <<: *integer, description: Since readings were last taken. }
+        stuck: { <<: *integer, description: "In flight for over a second, now." }
+        fired: { <<: *counts, description: By rule. }
+        actions: { <<: *counts, description: By guard. }

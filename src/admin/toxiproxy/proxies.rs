@@ -1,0 +1,128 @@
+//! Toxiproxy's proxies.
+
+use std::net::SocketAddr;
+
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use super::body::{self, Object};
+use super::{Failure, toxics};
+use crate::admin::{Answer, Call, json};
+use crate::config::{ProxyConfig, toxiproxy_address};
+use crate::proxy::{Engine, OpenConnections, ProxyStatus, Refusal};
+
+struct Wanted {
+    name: String,
+    listen: String,
+    upstream: String,
+    enabled: bool,
+}
+
+impl Wanted {
+    /// `place` says which entry of a list it is.
+    fn read(object: &Object, place: &str) -> Result<Wanted, Failure> {
+        let (listen, enabled) = (object.text("listen")?.unwrap_or_default(), object.get("enabled")?.unwrap_or(true));
+        let required =
+            |key| object.text(key)?.ok_or_else(|| Failure::bad(format!("missing required field: {key}{place}")));
+        Ok(Wanted { name: required("name")?, upstream: required("upstream")?, listen, enabled })
+    }
+
+    async fn start(&self, engine: &Engine, listen: SocketAddr, source: &str) -> Result<Value, Failure> {
+        let config = ProxyConfig::like_toxiproxy(&self.name, listen, &self.upstream, self.enabled);
+        engine.put_proxy(config, OpenConnections::Cut, source).await.map_err(|refusal| in_go_words(refusal, listen))?;
+        get(engine, &self.name).await
+    }
+}
+
+pub fn describe(engine: &Engine, status: ProxyStatus) -> Result<Value, Failure> {
+    Ok(json!({
+        "name": status.name,
+        "listen": status.listen,
+        "upstream": &*engine.proxy(&status.name)?.setup().upstream().written,
+        "enabled": status.listening,
+        "Logger": {},
+        "toxics": toxics::all(&status),
+    }))
+}
+
+pub async fn get(engine: &Engine, name: &str) -> Result<Value, Failure> {
+    describe(engine, engine.status_of(name).await?)
+}
+
+pub async fn create(engine: &Engine, call: &Call, source: &str) -> Result<Value, Failure> {
+    let wanted = Wanted::read(&body::parse(&call.body)?, "")?;
+    if engine.proxy(&wanted.name).is_ok() {
+        return Err(Failure(StatusCode::CONFLICT, "proxy already exists".into()));
+    }
+    wanted.start(engine, resolve(&wanted.listen).await?, source).await
+}
+
+pub async fn update(engine: &Engine, name: &str, call: &Call, source: &str) -> Result<Value, Failure> {
+    let (setup, status) = (engine.proxy(name)?.setup(), engine.status_of(name).await?);
+    let (object, upstream): (Object, _) = (body::parse(&call.body)?, &*setup.upstream().written);
+    let wanted = Wanted {
+        name: name.to_owned(),
+        listen: object.get("listen")?.unwrap_or(setup.address.to_string()),
+        upstream: object.text("upstream")?.unwrap_or(upstream.to_owned()),
+        enabled: object.get("enabled")?.unwrap_or(status.listening),
+    };
+    let listen = resolve(&wanted.listen).await?;
+    if listen != setup.address || wanted.upstream != upstream {
+        return wanted.start(engine, listen, source).await;
+    }
+    engine.set_listening(name, wanted.enabled, source).await.map_err(|refusal| in_go_words(refusal, listen))?;
+    get(engine, name).await
+}
+
+/// Stops at the first failure, and then says what has been applied.
+pub async fn populate(engine: &Engine, call: &Call, source: &str) -> Answer {
+    let mut applied = Vec::new();
+    let all = async {
+        let entries: Vec<Object> = body::parse(&call.body)?;
+        let read = |(object, number)| Wanted::read(object, &format!(" at proxy {number}"));
+        for wanted in entries.iter().zip(1..).map(read).collect::<Result<Vec<_>, _>>()? {
+            applied.push(ensure(engine, &wanted, source).await?);
+        }
+        Ok::<_, Failure>(())
+    };
+    match all.await {
+        Ok(()) => json(StatusCode::CREATED, json!({ "proxies": applied })),
+        Err(failure) => {
+            let mut body = failure.to_json();
+            body["proxies"] = json!((!applied.is_empty()).then_some(applied));
+            json(failure.0, body)
+        }
+    }
+}
+
+/// A proxy that is as wanted keeps its toxics and connections. Any other of that name is replaced, and loses both.
+async fn ensure(engine: &Engine, wanted: &Wanted, source: &str) -> Result<Value, Failure> {
+    let listen = resolve(&wanted.listen).await?;
+    let Ok(setup) = engine.proxy(&wanted.name).map(|old| old.setup()) else {
+        return wanted.start(engine, listen, source).await;
+    };
+    if listen.port() == 0 || listen != setup.address || wanted.upstream != *setup.upstream().written {
+        // Port 0 must not be taken to mean the port that the old proxy has.
+        engine.set_listening(&wanted.name, false, source).await?;
+        wanted.start(engine, listen, source).await?;
+        engine.clear(Some(&wanted.name), None, source).await?;
+    }
+    get(engine, &wanted.name).await
+}
+
+async fn resolve(listen: &str) -> Result<SocketAddr, Failure> {
+    let text = listen.to_owned();
+    let resolved = tokio::task::spawn_blocking(move || toxiproxy_address(&text))
+        .await
+        .unwrap_or_else(|error| Err(error.to_string()));
+    resolved.map_err(|cause| Failure(StatusCode::INTERNAL_SERVER_ERROR, format!("listen tcp {listen}: {cause}")))
+}
+
+fn in_go_words(refusal: Refusal, listen: SocketAddr) -> Refusal {
+    match refusal {
+        Refusal::CannotListen(cause) if cause.ends_with("already in use") => {
+            Refusal::CannotListen(format!("listen tcp {listen}: bind: address already in use"))
+        }
+        other => other,
+    }
+}

@@ -1,0 +1,43 @@
+//! `tarpit inject`
+
+use std::time::Duration;
+
+use http::Method;
+
+use super::{Exit, print, steering};
+use crate::admin::path_of;
+use crate::proxy::RuleStatus;
+use crate::syntax::{Node, parse_inline};
+use crate::units::{self, Time};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tarpit inject inventory 'hang: request, match: { path: /stock }' --for 30s")]
+pub struct Args {
+    proxy: String,
+    /// As a file would have it
+    rule: String,
+    /// Replaces any rule of this name [default: made from the rule's content]
+    #[arg(long)]
+    name: Option<String>,
+    /// When the rule ends by itself, or `forever` [default: 5m, or as the rule's own `for` or `until` says]
+    #[arg(long = "for", value_name = "TIME", value_parser = |text: &str| units::period_or_forever(text).map(|_| text.to_owned()))]
+    length: Option<String>,
+    #[command(flatten)]
+    steering: steering::Args,
+}
+
+pub async fn inject(args: Args) -> Exit {
+    let rule = parse_inline("the rule", &args.rule)?;
+    let rule = args.name.iter().fold(rule, |rule, name| rule.with("name", Node::literal("--name", name)));
+    let query = form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(args.length.map(|length| ("lease", length)))
+        .finish();
+    let path = format!("{}?{query}", path_of(&["proxies", &args.proxy, "rules"]));
+    let armed: RuleStatus = args.steering.connect()?.call(Method::POST, &path, Some(&rule.to_json())).await?;
+    let ends = match armed.expires_in_seconds {
+        Some(seconds) => format!("is removed in {}", Time(Duration::from_secs(seconds.ceil() as u64))),
+        None => "stays until it is cleared".into(),
+    };
+    print(&format!("Armed `{}` on {}: {}. It {ends}.\n", armed.name, args.proxy, armed.description));
+    Ok(0)
+}

@@ -1,0 +1,100 @@
+//! One sidecar's lease, and how its counters have grown.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use http::Method;
+use serde_json::Value;
+
+use super::Remote;
+use crate::admin::{ApiClient, ApiError, Token, path_of};
+use crate::experiment::target::Target;
+use crate::net::client::Client;
+use crate::net::{Endpoint, Instant};
+use crate::proxy::{ProxyStatus, Readings};
+use crate::report::{Key, Subject};
+
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Sidecar {
+    pub address: SocketAddr,
+    client: ApiClient,
+    proxy_path: String,
+    lease_path: String,
+    last: Option<Readings>,
+    /// Since when it has not had the current orders confirmed, and why.
+    pub unreachable: Option<(Instant, String)>,
+}
+
+/// What has happened at a sidecar between two readings.
+pub struct Growth {
+    pub counts: Vec<(Key, u64)>,
+    pub in_flight_peak: u64,
+    pub stuck: u64,
+    pub has_restarted: bool,
+}
+
+impl Sidecar {
+    pub fn new(remote: &Remote, target: &Target, address: SocketAddr, holder: &str, token: Option<&Token>) -> Sidecar {
+        let client = Client::new(Endpoint { host: address.ip().to_string(), port: address.port() }, target.tls.clone());
+        let token = remote.token.as_ref().or(token).cloned();
+        Sidecar {
+            address,
+            client: ApiClient { client, token, address: address.to_string(), patience: PATIENCE },
+            proxy_path: path_of(&["proxies", &remote.proxy]),
+            lease_path: path_of(&["proxies", &remote.proxy, "leases", holder]),
+            last: None,
+            unreachable: None,
+        }
+    }
+
+    /// Whether it would take these orders. Returns the names of the rules that it has already.
+    pub async fn check(&self, orders: impl Iterator<Item = &Value>) -> Result<Vec<String>, ApiError> {
+        for body in orders {
+            self.client.call::<()>(Method::PUT, &format!("{}?dry_run=true", self.lease_path), Some(body)).await?;
+        }
+        let status: ProxyStatus = self.client.call(Method::GET, &self.proxy_path, None).await?;
+        Ok(status.rules.into_iter().map(|rule| rule.name).collect())
+    }
+
+    /// Takes or renews the lease with `orders`, or without any ends it. `name` is the remote's.
+    pub async fn steer(&mut self, orders: Option<&Value>, name: &str) -> Result<Growth, ApiError> {
+        let method = if orders.is_some() { Method::PUT } else { Method::DELETE };
+        let now: Readings = self.client.call(method, &self.lease_path, orders).await?;
+        let has_restarted = self.last.as_ref().is_some_and(|last| last.instance != now.instance);
+        // What a sidecar counted before we came is not ours, but all that it has counted since a restart is.
+        let growth = match self.last.as_ref() {
+            None => Vec::new(),
+            Some(_) if has_restarted => growth(&Readings::default(), &now, name),
+            Some(last) => growth(last, &now, name),
+        };
+        let in_flight_peak = if self.last.is_some() { now.in_flight_peak } else { 0 };
+        let stuck = self.last.insert(now).stuck;
+        Ok(Growth { counts: growth, in_flight_peak, stuck, has_restarted })
+    }
+
+    pub fn instance(&self) -> Option<u32> {
+        self.last.as_ref().map(|last| last.instance)
+    }
+}
+
+/// A rule or guard counts from its first reading, which is taken just before it is armed.
+fn growth(before: &Readings, now: &Readings, name: &str) -> Vec<(Key, u64)> {
+    let of_proxy = [
+        ("requests", before.requests, now.requests),
+        ("ok", before.ok, now.ok),
+        ("wrongly_aborted", before.wrongly_aborted, now.wrongly_aborted),
+    ];
+    let mut counts: Vec<_> =
+        of_proxy.map(|(measure, before, now)| (Subject::Proxy.key(name, measure), now.saturating_sub(before))).into();
+    for (subject, measure, before, now) in [
+        (Subject::Rule, "fired", &before.fired, &now.fired),
+        (Subject::Guard, "actions", &before.actions, &now.actions),
+    ] {
+        counts.extend(
+            now.iter()
+                .filter_map(|(name, now)| Some((subject.key(name, measure), now.saturating_sub(*before.get(name)?)))),
+        );
+    }
+    counts
+}

@@ -1,0 +1,235 @@
+//! Changes made while running. Each resolves only once it is in force, and is logged with its `source`.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use tokio::sync::watch;
+
+use super::lease::{Holder, Lease, Terms};
+use super::running::Running;
+use super::status::Readings;
+use super::{Engine, State};
+use crate::config::{MAX_PROXIES, ProxyConfig};
+use crate::guard::{MAX_GUARDS, Posted};
+use crate::net::Instant;
+use crate::rule::{MAX_RULES, RuleSet};
+use crate::syntax::unknown;
+
+/// Why a change was not made. Nothing has changed.
+#[derive(Debug)]
+pub enum Refusal {
+    Invalid(String),
+    NotFound(String),
+    Conflict(String),
+    CannotListen(String),
+    Stopping,
+}
+
+/// What becomes of a proxy's open connections when it is replaced or removed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OpenConnections {
+    Finish,
+    Cut,
+}
+
+impl Engine {
+    /// Creates a proxy, or changes the one of that name. What was added to it while running stays.
+    pub async fn put_proxy(&self, config: ProxyConfig, open: OpenConnections, source: &str) -> Result<(), Refusal> {
+        let mut state = self.lock_for_change().await?;
+        let old = state.by_name.get(&config.name).map(|old| old.proxy.clone());
+        if old.is_none() && state.by_name.len() >= MAX_PROXIES {
+            return Err(Refusal::Conflict(format!("one process takes at most {MAX_PROXIES} proxies")));
+        }
+        let seed = self.seed(state.seed);
+        self.replace(&mut state, HashSet::new(), vec![config], seed, source).await?;
+        if let Some(old) = old.filter(|_| open == OpenConnections::Cut) {
+            self.cut_connections(&old).await;
+        }
+        Ok(())
+    }
+
+    pub async fn remove_proxy(&self, name: &str, open: OpenConnections, source: &str) -> Result<(), Refusal> {
+        let mut state = self.lock_for_change().await?;
+        if open == OpenConnections::Cut {
+            self.stop_listening(state.running(name)?).await;
+        }
+        state.running(name)?;
+        self.replace(&mut state, HashSet::from([name.to_owned()]), Vec::new(), 0, source).await
+    }
+
+    /// Closes a proxy's listener and connections, or listens again on the same address. Its rules stay.
+    pub async fn set_listening(&self, name: &str, listens: bool, source: &str) -> Result<(), Refusal> {
+        let mut state = self.lock_for_change().await?;
+        let running = state.running(name)?;
+        match (listens, &running.door) {
+            (true, None) => running.listen_again(&self.workers).await.map_err(Refusal::CannotListen)?,
+            (false, Some(_)) => self.stop_listening(running).await,
+            _ => return Ok(()),
+        }
+        tracing::info!(
+            proxy = name,
+            source,
+            "{} on {}",
+            if listens { "listening" } else { "not listening" },
+            running.proxy.setup().address
+        );
+        Ok(())
+    }
+
+    /// Makes `terms` all that their holder has on this proxy. Returns the counters from just before.
+    pub async fn put_lease(&self, proxy: &str, terms: Terms, source: &str) -> Result<Readings, Refusal> {
+        let mut state = self.lock_for_change().await?;
+        let seed = self.seed(state.seed);
+        let running = state.running(proxy)?;
+        let expires = terms.length.map(|length| Instant::now() + length);
+        if let Some(revoked) = running.leases.iter_mut().find(|lease| lease.holder == terms.holder && lease.is_revoked)
+        {
+            revoked.expires = expires;
+            return Err(Refusal::Conflict("someone has cleared this lease".into()));
+        }
+        check_room(running, &terms)?;
+        if let Holder::Rule(name) = &terms.holder {
+            running.clear(Some(name));
+        }
+
+        let place = running.leases.iter().position(|lease| lease.holder == terms.holder);
+        let old = place.map(|place| running.leases.remove(place));
+        let kept = old.as_ref().filter(|old| matches!(old.holder, Holder::Client(_)));
+        let rules = RuleSet::arm(terms.rules, kept.map_or(&[], |old| &old.rules), proxy, seed, &self.metrics);
+        let guards = Posted::all(terms.guards, kept.map_or(&[], |old| &old.guards), proxy, &self.metrics);
+        let lease = Lease {
+            holder: terms.holder,
+            rules,
+            guards,
+            expires,
+            source: source.into(),
+            note: terms.note,
+            is_revoked: false,
+        };
+        let readings = self.readings(running, old.iter().chain([&lease]));
+        running.leases.insert(place.unwrap_or(running.leases.len()), lease);
+        running.refresh(&self.workers, source).await;
+        self.next_expiry.send_if_modified(|next| {
+            let sooner = next.iter().chain(&expires).min().copied();
+            std::mem::replace(next, sooner) != sooner
+        });
+        Ok(readings)
+    }
+
+    /// Ends the leases whose holder is chosen. Returns the counters from just before, if there were any.
+    pub async fn end_leases(
+        &self,
+        proxy: &str,
+        is_chosen: impl Fn(&Holder) -> bool,
+        source: &str,
+    ) -> Result<Option<Readings>, Refusal> {
+        let mut state = self.lock_for_change().await?;
+        let running = state.running(proxy)?;
+        let ended: Vec<_> = running.leases.extract_if(.., |lease| is_chosen(&lease.holder)).collect();
+        let readings = (!ended.is_empty()).then(|| self.readings(running, &ended));
+        running.refresh(&self.workers, source).await;
+        Ok(readings)
+    }
+
+    /// Lifts one rule, all of a proxy's, or all there are. Returns the proxy and name of each.
+    pub async fn clear(
+        &self,
+        proxy: Option<&str>,
+        rule: Option<&str>,
+        source: &str,
+    ) -> Result<Vec<(String, Arc<str>)>, Refusal> {
+        let mut state = self.lock_for_change().await?;
+        if let Some((running, rule)) = proxy.map(|proxy| state.running(proxy)).transpose()?.zip(rule) {
+            let rules = running.proxy.setup().rules.clone();
+            if rules.all().iter().all(|armed| &*armed.rule.name != rule) {
+                return Err(Refusal::NotFound(unknown(
+                    "rule",
+                    rule,
+                    rules.all().iter().map(|armed| &*armed.rule.name),
+                )));
+            }
+        }
+        let mut lifted = Vec::new();
+        for (name, running) in state.by_name.iter_mut().filter(|(name, _)| proxy.is_none_or(|proxy| proxy == *name)) {
+            let before = running.proxy.setup();
+            running.clear(rule);
+            running.refresh(&self.workers, source).await;
+            let gone = before.rules.all().iter().filter(|armed| armed.switch.is_lifted());
+            lifted.extend(gone.map(|armed| (name.clone(), armed.rule.name.clone())));
+        }
+        Ok(lifted)
+    }
+
+    async fn stop_listening(&self, running: &mut Running) {
+        if let Some(door) = running.door.take() {
+            door.close().await;
+        }
+        self.cut_connections(&running.proxy).await;
+    }
+
+    async fn end_expired_leases(&self) {
+        let (mut state, now) = (self.state.lock().await, Instant::now());
+        for running in state.by_name.values_mut() {
+            if running.leases.extract_if(.., |lease| lease.expires.is_some_and(|at| at <= now)).count() > 0 {
+                running.refresh(&self.workers, "the end of its lease").await;
+            }
+        }
+        self.next_expiry.send_replace(
+            state.by_name.values().flat_map(|running| &running.leases).filter_map(|lease| lease.expires).min(),
+        );
+    }
+}
+
+pub(super) async fn end_leases(engine: Weak<Engine>, mut next_expiry: watch::Receiver<Option<Instant>>) -> Option<()> {
+    loop {
+        let next = *next_expiry.borrow_and_update();
+        tokio::select! {
+            changed = next_expiry.changed() => changed.ok()?,
+            () = tokio::time::sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => engine.upgrade()?.end_expired_leases().await,
+        }
+    }
+}
+
+/// Only a single rule, which someone has put by name, may take the place of another.
+fn check_room(running: &Running, terms: &Terms) -> Result<(), Refusal> {
+    let others = || running.leases.iter().filter(|lease| lease.holder != terms.holder);
+    let is_taken = |name: &str| running.has_own_rule(name) || others().any(|lease| lease.has_rule(name));
+    if let Some(rule) = terms.rules.iter().find(|rule| !matches!(terms.holder, Holder::Rule(_)) && is_taken(&rule.name))
+    {
+        return Err(Refusal::Conflict(format!("the proxy already has a rule named `{}`", rule.name)));
+    }
+    let (setup, own) = (running.proxy.setup(), running.leases.iter().find(|lease| lease.holder == terms.holder));
+    let rules = setup.rules.all().len() + terms.rules.len() - own.map_or(0, |lease| lease.rules.len());
+    let guards = setup.guards.len() + terms.guards.len() - own.map_or(0, |lease| lease.guards.len());
+    match rules.max(others().count()) <= MAX_RULES && guards <= MAX_GUARDS {
+        true => Ok(()),
+        false => Err(Refusal::Conflict(format!("a proxy takes at most {MAX_RULES} rules and {MAX_GUARDS} guards"))),
+    }
+}
+
+impl State {
+    pub(super) fn running(&mut self, name: &str) -> Result<&mut Running, Refusal> {
+        if !self.by_name.contains_key(name) {
+            return Err(Refusal::no_proxy(name, self.by_name.keys().map(String::as_str)));
+        }
+        self.by_name.get_mut(name).ok_or(Refusal::Stopping)
+    }
+}
+
+impl Refusal {
+    pub(super) fn no_proxy<'a>(name: &str, known: impl Iterator<Item = &'a str> + Clone) -> Refusal {
+        Refusal::NotFound(unknown("proxy", name, known))
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Refusal::Invalid(why) | Refusal::NotFound(why) | Refusal::Conflict(why) | Refusal::CannotListen(why) => why,
+            Refusal::Stopping => "tarpit is shutting down",
+        })
+    }
+}
+
+impl std::error::Error for Refusal {}

@@ -1,0 +1,154 @@
+//! What is armed and what is stuck, as plain data. The API gives these as they are.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::lease::{Holder, Lease};
+use super::running::Running;
+use super::{Engine, Refusal};
+use crate::metrics::Outcome;
+use crate::net::Instant;
+use crate::rule::Armed;
+
+#[derive(Serialize, Deserialize)]
+pub struct ProxyStatus {
+    pub name: String,
+    pub listen: SocketAddr,
+    pub upstream: String,
+    pub listening: bool,
+    pub source: String,
+    pub connections_open: i64,
+    pub in_flight: u64,
+    pub oldest_in_flight_seconds: f64,
+    /// Exchanges that have ended, by outcome.
+    pub requests: BTreeMap<String, u64>,
+    pub rules: Vec<RuleStatus>,
+    pub guards: Vec<GuardStatus>,
+    /// Each lease's holder and note.
+    #[serde(skip)]
+    pub notes: Vec<(Holder, Value)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RuleStatus {
+    pub name: String,
+    /// The rule's own keys.
+    #[serde(flatten)]
+    pub written: Map<String, Value>,
+    pub description: String,
+    pub source: String,
+    /// False outside the times that its time keys allow.
+    pub armed: bool,
+    pub matched: u64,
+    pub fired: u64,
+    pub active: u64,
+    pub expires_in_seconds: Option<f64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct GuardStatus {
+    pub name: String,
+    pub description: String,
+    pub actions: u64,
+}
+
+/// For a client that steers many sidecars and adds them up. The counters count from the start of the process.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Readings {
+    pub instance: u32,
+    pub requests: u64,
+    pub ok: u64,
+    pub wrongly_aborted: u64,
+    /// Since readings were last taken.
+    pub in_flight_peak: u64,
+    /// In flight for over a second, now.
+    pub stuck: u64,
+    pub fired: BTreeMap<String, u64>,
+    pub actions: BTreeMap<String, u64>,
+}
+
+impl RuleStatus {
+    /// The keys that are not the rule's own.
+    pub const READ_ONLY: [&str; 7] =
+        ["description", "source", "armed", "matched", "fired", "active", "expires_in_seconds"];
+}
+
+impl Engine {
+    pub async fn status(&self) -> Vec<ProxyStatus> {
+        self.state.lock().await.by_name.values().map(|running| self.describe(running)).collect()
+    }
+
+    pub async fn status_of(&self, proxy: &str) -> Result<ProxyStatus, Refusal> {
+        Ok(self.describe(self.state.lock().await.running(proxy)?))
+    }
+
+    fn describe(&self, running: &Running) -> ProxyStatus {
+        let (proxy, setup, now) = (&running.proxy, running.proxy.setup(), Instant::now());
+        let leases: HashMap<_, _> = running
+            .leases
+            .iter()
+            .flat_map(|lease| lease.rules.iter().map(move |armed| (Arc::as_ptr(armed), lease)))
+            .collect();
+        let rule = |armed: &Arc<Armed>| {
+            let (lease, switch) = (leases.get(&Arc::as_ptr(armed)), &armed.switch);
+            let mut written: Map<_, _> = serde_json::from_str(&armed.rule.written).unwrap_or_default();
+            written.retain(|key, _| !key.eq_ignore_ascii_case("name"));
+            RuleStatus {
+                name: armed.rule.name.to_string(),
+                written,
+                description: armed.rule.to_string(),
+                source: lease.map_or(&running.source, |lease| &lease.source).to_string(),
+                armed: armed.is_open(now),
+                matched: armed.matched(),
+                fired: switch.fired(),
+                active: switch.active(),
+                expires_in_seconds: lease.and_then(|lease| lease.expires).map(|at| (at - now).as_millis() as f64 / 1e3),
+            }
+        };
+        let totals = self.metrics.totals(&proxy.name);
+        let guards = setup.guards.iter().map(|posted| GuardStatus {
+            name: posted.guard.name.to_string(),
+            description: posted.guard.to_string(),
+            actions: posted.meter.total(),
+        });
+        ProxyStatus {
+            name: proxy.name.clone(),
+            listen: setup.address,
+            upstream: setup.upstream().to_string(),
+            listening: running.door.is_some(),
+            source: running.source.to_string(),
+            connections_open: proxy.meter.connections.get(),
+            in_flight: totals.in_flight,
+            oldest_in_flight_seconds: totals.oldest.as_millis() as f64 / 1e3,
+            requests: Outcome::ALL
+                .map(|outcome| (outcome.label().to_owned(), totals.by_outcome.get(&outcome).copied().unwrap_or(0)))
+                .into(),
+            rules: setup.rules.all().iter().map(rule).collect(),
+            guards: guards.collect(),
+            notes: running.leases.iter().map(|lease| (lease.holder.clone(), lease.note.clone())).collect(),
+        }
+    }
+
+    pub(super) fn readings<'a>(&self, running: &Running, leases: impl IntoIterator<Item = &'a Lease>) -> Readings {
+        let mut readings = Readings { instance: self.instance, ..Readings::default() };
+        for lease in leases.into_iter().filter(|lease| matches!(lease.holder, Holder::Client(_))) {
+            readings
+                .fired
+                .extend(lease.rules.iter().map(|armed| (armed.rule.name.to_string(), armed.switch.meter.fired.get())));
+            readings
+                .actions
+                .extend(lease.guards.iter().map(|posted| (posted.guard.name.to_string(), posted.meter.total())));
+            let (meter, totals) = (&running.proxy.meter, self.metrics.totals(&running.proxy.name));
+            (readings.requests, readings.ok, readings.stuck) =
+                (totals.by_outcome.values().sum(), totals.good, totals.stuck);
+            readings.wrongly_aborted = meter.timed_out_slow.load(Relaxed) + meter.abandoned_slow.load(Relaxed);
+            readings.in_flight_peak = readings.in_flight_peak.max(meter.in_flight.take().1);
+        }
+        readings
+    }
+}
