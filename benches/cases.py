@@ -3,7 +3,9 @@
 import json
 import resource
 import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 import load
@@ -30,6 +32,8 @@ Case = Callable[[Rig, Origin], Iterator[Figure]]
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CPU_PER_REQUEST = "CPU µs per request"
+HUNG = 15_000
+PROMPT = Bound("at most 50", lambda ms: ms <= 50)
 
 _MISSES: list[Json] = [
     {"method": ["POST", "PUT"]},
@@ -75,6 +79,17 @@ def _against(rig: Rig, setup: Setup, name: str, baseline: Setup, limit: float) -
     setups = {TARPIT: setup, name: baseline}
     samples = measure.cpu_of_setups(rig, setups, partial(_small_requests, rig), _million_requests)
     return Figure(CPU_PER_REQUEST, samples, {name: limit})
+
+
+@contextmanager
+def _hung_requests(proxy: Proxy) -> Iterator[None]:
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < DESCRIPTORS:
+        raise Failure(f"the hard limit on descriptors is below {DESCRIPTORS}")
+    with load.connect(proxy.port, HUNG) as connections:
+        for connection in connections:
+            connection.sendall(load.request(SMALL_REPLY))
+        proxy.process.wait_until(f"hold {HUNG} requests", lambda: proxy.held() == HUNG)
+        yield
 
 
 def http(rig: Rig, origin: Origin) -> Iterator[Figure]:
@@ -141,19 +156,13 @@ def crowd(rig: Rig, origin: Origin) -> Iterator[Figure]:
 
 def hung(rig: Rig, origin: Origin) -> Iterator[Figure]:
     """15,000 hung HTTP/1.1 requests under a limit of 20,000 descriptors. Envoy holds them with a long delay."""
-    count = 15_000
-    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < DESCRIPTORS:
-        raise Failure(f"the hard limit on descriptors is below {DESCRIPTORS}")
 
     def once(proxy: Proxy) -> tuple[float, int]:
         if proxy.held():
             raise Failure("requests are held before any was sent")
-        idle = proxy.process.resident_kib()
-        with load.connect(proxy.port, count) as connections:
-            for connection in connections:
-                connection.sendall(load.request(SMALL_REPLY))
-            proxy.process.wait_until(f"hold {count} requests", lambda: proxy.held() == count)
-            return (proxy.process.resident_kib() - idle) / count, proxy.process.threads()
+        before = proxy.process.resident_kib()
+        with _hung_requests(proxy):
+            return (proxy.process.resident_kib() - before) / HUNG, proxy.process.threads()
 
     samples = measure.fresh(rig, Setup(origin, rules=[{"hang": "request"}], peer_delay_ms=3_600_000), [ENVOY], once)
     memory, threads = measure.each(samples, lambda s: s[0]), measure.each(samples, lambda s: s[1])
@@ -293,7 +302,79 @@ def long_run(rig: Rig, origin: Origin) -> Iterator[Figure]:
     yield Figure("Bytes added per request between them", growth, bound=flat, style="+.2f")
 
 
+def control(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """From sending a change to the API until a probe's reply shows it, with 15,000 requests hung.
+
+    Removing their rule sends them all to the origin at once. Those for which no descriptor is left get a 502.
+    """
+    free_path = origin.reply_of(100)
+    stuck = {"name": "stuck", "match": {"path": "/api/**"}, "hang": "request"}
+    added = {"match": {"path": free_path}, "respond": 503}
+
+    def once(proxy: Proxy) -> tuple[tuple[float, float], tuple[float, float]]:
+        with load.connect(proxy.port, 1) as (connection,):
+
+            def answered_and_seen_ms(change: Callable[[], None], path: str, status: int) -> tuple[float, float]:
+                start = time.perf_counter()
+                change()
+                answered = time.perf_counter()
+                # A change is in force when its answer arrives, so the first probe has to show it.
+                load.probe(connection, path, status)
+                return (answered - start) * 1000, (time.perf_counter() - start) * 1000
+
+            # This dials the probe's upstream connection, while there are descriptors for it.
+            load.probe(connection, free_path, 200)
+            with _hung_requests(proxy):
+                adding = answered_and_seen_ms(partial(proxy.put_rule, "added", added), free_path, 503)
+                return adding, answered_and_seen_ms(partial(proxy.remove_rule, "stuck"), SMALL_REPLY, 200)
+
+    samples = measure.fresh(rig, Setup(origin, rules=[stuck]), [], once)
+    yield Figure("Adding a rule: answered, ms", measure.each(samples, lambda s: s[0][0]))
+    yield Figure("Adding a rule: seen, ms", measure.each(samples, lambda s: s[0][1]), bound=PROMPT)
+    yield Figure("Removing the hang: answered, ms", measure.each(samples, lambda s: s[1][0]))
+    yield Figure("Removing the hang: seen, ms", measure.each(samples, lambda s: s[1][1]), bound=PROMPT)
+
+
+def idle(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """A sidecar with one proxy, no rules and no traffic. CPU counts from a second after it is ready."""
+
+    def once(_name: str) -> tuple[float, float, float]:
+        port, start = rig.free_port(), time.perf_counter()
+        with servers.spawn_tarpit(rig, Setup(origin), port) as proxy:
+            proxy.process.wait_until("become ready", proxy.is_ready, pause=0.001)
+            ready_ms = (time.perf_counter() - start) * 1000
+            time.sleep(measure.WARM_UP_SECONDS)
+            before = proxy.process.cpu_seconds()
+            time.sleep(rig.seconds)
+            share = 100 * (proxy.process.cpu_seconds() - before) / rig.seconds
+            return proxy.process.resident_kib() / KIB, share, ready_ms
+
+    samples = measure.interleave(rig, [TARPIT], once)
+    yield Figure("Resident MiB", measure.each(samples, lambda s: s[0]), bound=Bound("under 10", lambda mib: mib < 10))
+    # What top would show as 0.0.
+    unmeasurable = Bound("under 0.05", lambda share: share < 0.05)
+    yield Figure("CPU, % of a core", measure.each(samples, lambda s: s[1]), bound=unmeasurable, style=".3f")
+    yield Figure("From start until `/readyz` answers 200, ms", measure.each(samples, lambda s: s[2]), bound=PROMPT)
+
+
 CASES: Mapping[str, Case] = {
     case.__name__.rstrip("_").replace("_", "-"): case
-    for case in (http, tcp, bulk, delay, crowd, hung, h2, tls, throttle, hung_h2, rules, guard, load_, long_run)
+    for case in (
+        http,
+        tcp,
+        bulk,
+        delay,
+        crowd,
+        hung,
+        h2,
+        tls,
+        throttle,
+        hung_h2,
+        rules,
+        guard,
+        load_,
+        long_run,
+        control,
+        idle,
+    )
 }

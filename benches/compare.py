@@ -6,6 +6,7 @@ measured, and 2 if the run could not start; a missed target shows only in its ta
 """
 
 import argparse
+import inspect
 import json
 import os
 import signal
@@ -62,7 +63,7 @@ def run_case(rig: Rig, name: str) -> bool:
     except (Failure, OSError, HTTPException) as error:
         progress(f"  failed: {error}")
         result, measured = f"**Failed**, so there is no figure:\n\n```text\n{str(error).strip()}\n```", False
-    print(f"\n## {name}\n\n{case.__doc__}\n\n{result}", flush=True)
+    print(f"\n## {name}\n\n{inspect.getdoc(case)}\n\n{result}", flush=True)
     return measured
 
 

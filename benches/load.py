@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from http.client import HTTPResponse
 
 from rig import HOST, Failure, Rig
 from servers import Json
@@ -84,6 +85,16 @@ def connect(port: int, count: int) -> Iterator[list[socket.socket]]:
 
 def request(path: str) -> bytes:
     return f"GET {path} HTTP/1.1\r\nHost: {HOST}\r\n\r\n".encode()
+
+
+def probe(connection: socket.socket, path: str, status: int) -> None:
+    """Makes one request, whose reply must have this status."""
+    connection.sendall(request(path))
+    with HTTPResponse(connection) as reply:
+        reply.begin()
+        reply.read()
+    if reply.status != status:
+        raise Failure(f"{path} answered {reply.status}, not {status}")
 
 
 class _Reply:

@@ -50,13 +50,13 @@ class Process:
         if self.child.poll() is not None:
             raise self.failure(f"exited with status {self.child.returncode}")
 
-    def wait_until(self, what: str, done: Callable[[], bool], seconds: float = 60) -> None:
+    def wait_until(self, what: str, done: Callable[[], bool], seconds: float = 60, pause: float = 0.05) -> None:
         deadline = time.monotonic() + seconds
         while not done():
             self.check_alive()
             if time.monotonic() > deadline:
                 raise self.failure(f"did not {what} within {seconds:g} s")
-            time.sleep(0.05)
+            time.sleep(pause)
 
     def wait_for_port(self, port: int) -> None:
         def listening() -> bool:

@@ -67,6 +67,19 @@ class Proxy:
         """How many requests the proxy says that it is holding."""
         return metric(self.admin, *self.held_metric)
 
+    def put_rule(self, name: str, rule: Json) -> None:
+        _call(self.admin, f"/api/proxies/bench/rules/{name}", rule, "PUT")
+
+    def remove_rule(self, name: str) -> None:
+        _call(self.admin, f"/api/proxies/bench/rules/{name}", method="DELETE")
+
+    def is_ready(self) -> bool:
+        try:
+            _call(self.admin, "/readyz")
+        except (ConnectionRefusedError, Failure):
+            return False
+        return True
+
 
 def metric(port: int, path: str, name: str) -> int:
     """The sum of the series that have this name."""
@@ -74,10 +87,10 @@ def metric(port: int, path: str, name: str) -> int:
     return round(sum(map(float, values)))
 
 
-def _call(port: int, path: str, body: Json | None = None) -> str:
+def _call(port: int, path: str, body: Json | None = None, method: str = "GET") -> str:
     connection = HTTPConnection(HOST, port, timeout=60)
     try:
-        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
+        connection.request(method, path, json.dumps(body) if body else None)
         reply = connection.getresponse()
         text = reply.read().decode()
     finally:
@@ -133,7 +146,8 @@ def start_origin(rig: Rig) -> Iterator[Origin]:
 
 
 @contextmanager
-def _tarpit(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
+def spawn_tarpit(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
+    """Does not wait for it to listen."""
     proxy: dict[str, object] = {
         "listen": f"{HOST}:{port}",
         "upstream": f"{setup.upstream}://{HOST}:{setup.upstream_port}",
@@ -145,8 +159,14 @@ def _tarpit(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
     rules = rig.write(".json", json.dumps({"proxies": {"bench": proxy}}))
     admin = rig.free_port()
     with rig.spawn([rig.tarpit, "run", rules, "--threads", 1, "--admin", admin], rig.proxy_core) as process:
-        process.wait_for_port(admin)
         yield Proxy(process, port, admin, ("/metrics", "tarpit_in_flight"))
+
+
+@contextmanager
+def _tarpit(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
+    with spawn_tarpit(rig, setup, port) as proxy:
+        proxy.process.wait_for_port(proxy.admin)
+        yield proxy
 
 
 @contextmanager
@@ -269,10 +289,10 @@ def _toxiproxy(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
     with rig.spawn(command, rig.proxy_core) as process:
         process.wait_for_port(admin)
         proxy = {"name": "bench", "listen": f"{HOST}:{port}", "upstream": f"{HOST}:{setup.upstream_port}"}
-        _call(admin, "/proxies", proxy)
+        _call(admin, "/proxies", proxy, "POST")
         if setup.peer_delay_ms:
             toxic = {"type": "latency", "stream": "upstream", "attributes": {"latency": setup.peer_delay_ms}}
-            _call(admin, "/proxies/bench/toxics", toxic)
+            _call(admin, "/proxies/bench/toxics", toxic, "POST")
         yield Proxy(process, port)
 
 
