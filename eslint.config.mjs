@@ -9,4 +9,5 @@ export default [
     // The page loads the chart library and the script as classic scripts, one after the other.
     languageOptions: { sourceType: "script", globals: { ...globals.browser, uPlot: "readonly" } },
   },
+  { files: ["tests/real/*.mjs"], languageOptions: { globals: globals.node } },
 ];
