@@ -73,10 +73,10 @@ fn figures(progress: &Progress) -> String {
     let describe = |(subject, name): &(Subject, String)| {
         let figure = |measure| progress.figures.get(&subject.key(name, measure)).copied();
         match subject {
-            Subject::Load => Some(format!("{name} {:>5} ok", Unit::Share.show(figure("success")))),
-            Subject::Service => {
-                figure("queue_peak").filter(|queued| *queued > 0.0).map(|queued| format!("{name} queue {queued}"))
-            }
+            Subject::Load => figure("success").map(|share| format!("{name} {:>5} ok", Unit::Share.show(Some(share)))),
+            Subject::Service => figure("queue_peak")
+                .filter(|queued| *queued > 0.0)
+                .map(|queued| format!("{name} queued up to {queued}")),
             Subject::Proxy if !has_load => Some(format!("{name} {} requests", Unit::Count.show(figure("requests")))),
             _ => None,
         }

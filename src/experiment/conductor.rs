@@ -26,7 +26,7 @@ pub struct Progress<'a> {
     pub phase: Option<&'a str>,
     pub elapsed: Duration,
     pub length: Duration,
-    /// Of the last seconds.
+    /// Of the phase so far, and for a load of its last seconds.
     pub figures: Figures,
     pub subjects: &'a [(Subject, String)],
 }

@@ -152,7 +152,10 @@ fn read_sweep(node: &Node) -> Result<Vec<Assignment>, Mistake> {
                 Err(value.mistake(format!("a sweep makes at most {MAX_VARIANTS} variants")))
             }
             text if seen.contains(&text) => Err(value.mistake(format!("`{text}` is listed twice: remove one"))),
-            text => Ok(seen.push(text)),
+            text => {
+                seen.push(text);
+                Ok(())
+            }
         })?;
         let extend =
             |so_far: &Assignment, value: &String| [&so_far[..], &[(variable.to_owned(), value.clone())]].concat();

@@ -8,6 +8,8 @@ use crate::report::{Check, Phase, Report, Status, Subject, Sweep, Unit, Variant}
 
 /// A load is mentioned if it ever succeeded less often than this.
 const WORTH_MENTIONING: f64 = 0.99;
+/// Failing that, if its mean latency differed by this factor, and by at least this many milliseconds.
+const SLOWER: (f64, f64) = (1.25, 10.0);
 /// With more variants than this, a sentence names only the worst and the best.
 const MAX_LISTED: usize = 4;
 
@@ -62,6 +64,10 @@ pub fn judge(plan: &Plan, findings: Findings) -> Report {
     let count = |status| checks.iter().filter(|check| check.status == status).count();
     if cut.is_none() {
         problems.extend(lack_of_evidence(plan, &variants, &fired));
+    }
+    let expectations: usize = plan.variants.iter().map(|planned| planned.expect.len()).sum();
+    if checks.len() < expectations {
+        problems.push(format!("{} of {expectations} expectations were not judged.", expectations - checks.len()));
     }
 
     let (status, conclusion) = match (&cut, count(Status::Failed), count(Status::Invalid)) {
@@ -166,34 +172,53 @@ fn callers(variants: &[Variant]) -> Subject {
 
 /// For each load that suffered: its worst phase, and how each variant fared then.
 fn story(variants: &[Variant]) -> Vec<String> {
-    let subject = callers(variants);
-    let (mut told, mut sentences) = (BTreeSet::new(), Vec::new());
-    for name in variants.iter().flat_map(|variant| variant.names(subject)).filter(|name| told.insert(*name)) {
-        let success = |phase: &Phase| phase.figure(subject, name, "success");
-        let everywhere = variants
-            .iter()
-            .flat_map(|variant| &variant.phases)
-            .filter_map(|phase| Some((success(phase)?, &phase.name)));
-        let Some((_, worst)) =
-            everywhere.min_by(|a, b| a.0.total_cmp(&b.0)).filter(|(lowest, _)| *lowest < WORTH_MENTIONING)
-        else {
-            continue;
-        };
-        let in_worst = variants.iter().filter_map(|variant| {
-            Some((success(variant.phases.iter().find(|phase| phase.name == *worst)?)?, &variant.name))
+    let (subject, mut told) = (callers(variants), BTreeSet::new());
+    let names = variants.iter().flat_map(|variant| variant.names(subject)).filter(|name| told.insert(*name));
+    let sentences = names.flat_map(|name| {
+        let [success, mean] = ["success", "mean"].map(|measure| ranked(variants, subject, name, measure));
+        let failing = success.first().filter(|lowest| lowest.value < WORTH_MENTIONING).map(|worst| {
+            let shares = compared(variants, &success, worst.phase, Unit::Share);
+            format!("During {}, the share of `{name}` requests that succeeded was {shares}.", worst.phase)
         });
-        let mut shares: Vec<_> = in_worst.collect();
-        if shares.len() > MAX_LISTED {
-            shares.sort_by(|a, b| a.0.total_cmp(&b.0));
-            shares.drain(1..shares.len() - 1);
-        }
-        let with = |variant: &str| if variants.len() > 1 { format!(" with {variant}") } else { String::new() };
-        let shares: Vec<_> =
-            shares.iter().map(|(share, variant)| Unit::Share.show(Some(*share)) + &with(variant)).collect();
-        sentences
-            .push(format!("During {worst}, the share of `{name}` requests that succeeded was {}.", shares.join(", ")));
+        let is_slower =
+            |(best, worst): &(&Seen, &Seen)| worst.value > (best.value * SLOWER.0).max(best.value + SLOWER.1);
+        let is_told_by_failures = success.first().is_some_and(|lowest| lowest.value < 0.9);
+        let slow = mean.first().zip(mean.last()).filter(|pair| is_slower(pair) && !is_told_by_failures);
+        let slow = slow.map(|(_, worst)| {
+            let means = compared(variants, &mean, worst.phase, Unit::Milliseconds);
+            format!("During {}, the mean latency of `{name}` was {means}.", worst.phase)
+        });
+        failing.into_iter().chain(slow)
+    });
+    sentences.collect()
+}
+
+struct Seen<'a> {
+    value: f64,
+    variant: usize,
+    phase: &'a str,
+}
+
+/// A measure in every phase of every variant, lowest first.
+fn ranked<'a>(variants: &'a [Variant], subject: Subject, name: &str, measure: &'static str) -> Vec<Seen<'a>> {
+    let phases = variants.iter().enumerate().flat_map(|(at, ran)| ran.phases.iter().map(move |phase| (at, phase)));
+    let mut seen: Vec<_> = phases
+        .filter_map(|(variant, phase)| {
+            Some(Seen { value: phase.figure(subject, name, measure)?, variant, phase: &phase.name })
+        })
+        .collect();
+    seen.sort_by(|a, b| a.value.total_cmp(&b.value));
+    seen
+}
+
+fn compared(variants: &[Variant], ranked: &[Seen], phase: &str, unit: Unit) -> String {
+    let mut in_phase: Vec<_> = ranked.iter().filter(|seen| seen.phase == phase).collect();
+    if in_phase.len() > MAX_LISTED {
+        in_phase.drain(1..in_phase.len() - 1);
     }
-    sentences
+    in_phase.sort_by_key(|seen| seen.variant);
+    let with = |at: usize| if variants.len() > 1 { format!(" with {}", variants[at].name) } else { String::new() };
+    in_phase.iter().map(|seen| unit.show(Some(seen.value)) + &with(seen.variant)).collect::<Vec<_>>().join(", ")
 }
 
 /// Taken in the longest phase that has a fault, or in the longest of all. Of equals, the later is the more settled.

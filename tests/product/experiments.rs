@@ -236,7 +236,8 @@ fn an_abort_or_ctrl_c_ends_the_processes_and_still_reports() {
     for (abort_if, status, says) in
         [("abort_if: [{ load: l, success: '< 50%' }]", 1, "ABORTED"), ("", 2, "INTERRUPTED")]
     {
-        let tarpit = start(&format!("{SERVICE}{LOAD}{process}{phases}{abort_if}"), &[]);
+        let expect = "expect: [{ phase: fine, success: 100% }]\n";
+        let tarpit = start(&format!("{SERVICE}{LOAD}{process}{phases}{expect}{abort_if}"), &[]);
         if abort_if.is_empty() {
             tarpit.wait_for("experiment_phase phase=bad", 1);
             eventually("the load fails", || tarpit.metric("load_requests_total result=failed") > 0.0);
@@ -249,6 +250,7 @@ fn an_abort_or_ctrl_c_ends_the_processes_and_still_reports() {
             "{}",
             ran.out
         );
+        assert!(ran.out.contains("1 of 1 expectations were not judged"), "{}", ran.out);
         eventually("the grandchild is ended", || ran.tarpit.path("ended").exists());
     }
 }
@@ -270,4 +272,11 @@ fn an_outside_callers_hung_calls_count_against_the_proxy() {
     caller.get("/x");
     caller.ask("/x");
     assert_eq!(finish(tarpit).status, 0);
+}
+
+#[test]
+fn the_verdict_tells_of_latency_where_nothing_failed() {
+    let phases = "phases: [{ name: fine, for: 400ms }, { name: slow, for: 400ms, rules: { a: [{ delay: 500ms }] } }]";
+    let ran = run(&format!("{SERVICE}load: {{ l: {{ to: a/x, rate: 50/s }} }}\n{phases}"));
+    assert!(ran.status == 0 && ran.out.contains("During slow, the mean latency of `l` was "), "{}", ran.out);
 }
