@@ -15,7 +15,7 @@ use super::{EXPECTATION_FAILED, Exit, print};
 use crate::config::{Inputs, ProxyFlags, Watcher};
 use crate::net::Child;
 use crate::proxy::{Engine, Proxy, Setup};
-use crate::report::{self, ProxySummary, RuleSummary};
+use crate::report::{self, GuardSummary, ProxySummary, RuleSummary};
 use crate::units;
 
 /// After a command has ended, its connections need only a moment to be seen closing.
@@ -181,9 +181,15 @@ fn summarise(engine: &Engine, proxy: &Proxy, setup: &Setup) -> ProxySummary {
         matched: armed.matched(),
         fired: armed.switch.fired(),
     });
+    let guards = setup.guards.iter().map(|posted| GuardSummary {
+        name: posted.guard.name.to_string(),
+        description: posted.guard.to_string(),
+        actions: posted.meter.total(),
+    });
     ProxySummary {
         name: proxy.name.clone(),
         outcomes: engine.metrics.totals(&proxy.name).by_outcome,
         rules: rules.collect(),
+        guards: guards.collect(),
     }
 }

@@ -14,6 +14,6 @@ pub use html::html;
 pub use json::json;
 pub use junit::junit;
 pub use measure::{Key, MEASURES, Subject, Unit};
-pub use summary::{ProxySummary, RuleSummary, summary};
+pub use summary::{GuardSummary, ProxySummary, RuleSummary, summary};
 pub use table::table;
 pub use terminal::terminal;

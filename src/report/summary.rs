@@ -9,6 +9,13 @@ pub struct ProxySummary {
     pub name: String,
     pub outcomes: BTreeMap<Outcome, u64>,
     pub rules: Vec<RuleSummary>,
+    pub guards: Vec<GuardSummary>,
+}
+
+pub struct GuardSummary {
+    pub name: String,
+    pub description: String,
+    pub actions: u64,
 }
 
 pub struct RuleSummary {
@@ -22,6 +29,7 @@ pub fn summary(proxies: &[ProxySummary]) -> String {
     let header = |names: &[&str]| names.iter().map(|name| name.to_string()).collect::<Vec<_>>();
     let mut traffic = vec![header(&[&["proxy", "exchanges"][..], &Outcome::ALL.map(Outcome::label)].concat())];
     let mut rules = vec![header(&["proxy", "rule", "fault", "matched", "fired"])];
+    let mut guards = vec![header(&["proxy", "guard", "setting", "actions"])];
     for proxy in proxies {
         let counts = Outcome::ALL.map(|outcome| proxy.outcomes.get(&outcome).copied().unwrap_or(0));
         let numbers = [counts.iter().sum()].into_iter().chain(counts).map(|count: u64| count.to_string());
@@ -35,7 +43,11 @@ pub fn summary(proxies: &[ProxySummary]) -> String {
                 fired.to_string(),
             ]);
         }
+        for GuardSummary { name, description, actions } in &proxy.guards {
+            guards.push(vec![proxy.name.clone(), name.clone(), description.clone(), actions.to_string()]);
+        }
     }
     let rules = if rules.len() > 1 { table(&rules, 3) } else { "No rule was armed.\n".into() };
-    format!("\n{}\n{rules}", table(&traffic, 1))
+    let guards = if guards.len() > 1 { format!("\n{}", table(&guards, 3)) } else { String::new() };
+    format!("\n{}\n{rules}{guards}", table(&traffic, 1))
 }

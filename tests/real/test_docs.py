@@ -38,3 +38,9 @@ def test_the_example_fails_if_its_rule_never_fires(example):
     done = example("every: 2", "every: 3")
     assert done.returncode == 1
     assert done.stdout.count(HELLO.decode()) == 2
+
+
+def test_the_summary_counts_what_a_guard_did(example):
+    done = example("--require-fired", "--guard 'retry: { attempts: 2 }'")
+    assert done.stdout.count(HELLO.decode()) == 2
+    assert re.search(r"^default +retry .* 1$", done.stdout, re.MULTILINE), done.stdout
