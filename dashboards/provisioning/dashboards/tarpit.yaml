@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: tarpit
+    folder: tarpit
+    type: file
+    options:
+      path: /etc/grafana/tarpit
