@@ -9,7 +9,7 @@ use super::{Answer, Call, empty, error, json, schema, wrong_method};
 use crate::config::{Config, Files};
 use crate::guard::Guard;
 use crate::proxy::{Engine, Holder, OpenConnections, Refusal, RuleStatus, Terms};
-use crate::rule::{Rule, read_name};
+use crate::rule::{MAX_RULES, Rule, read_name};
 use crate::syntax::{Mistake, Node, unknown};
 use crate::units;
 
@@ -31,6 +31,9 @@ pub async fn answer(engine: &Engine, call: &Call) -> Answer {
 async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
     let (source, ok) = (&call.source("the API"), StatusCode::OK);
     let method = if call.head.method == Method::HEAD { "GET" } else { call.head.method.as_str() };
+    if method == "DELETE" {
+        parameter(call, &[])?;
+    }
     Ok(match (&call.segments()[1..], method) {
         (["openapi.json"], "GET") => json(ok, schema::openapi().map_err(invalid)?),
         (["proxies"], "GET") => json(ok, json!({ "proxies": engine.status().await })),
@@ -72,7 +75,7 @@ async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
 }
 
 async fn put_proxy(engine: &Engine, name: &str, call: &Call, source: &str) -> Result<Answer, Refusal> {
-    parameter(call, &[])?;
+    let lease = asked_lease(call)?;
     let (mut body, own_name) = (object(call)?, name.to_owned());
     check_name(&mut body, name)?;
     // Off this thread, since it may look names up.
@@ -80,9 +83,21 @@ async fn put_proxy(engine: &Engine, name: &str, call: &Call, source: &str) -> Re
         let proxy = (Node::from_json(&own_name.into()), Node::from_json(&body.into()));
         Config::read_proxies(&[proxy], &mut Files::forbidden()).map_err(invalid)
     });
-    let status = if engine.proxy(name).is_ok() { StatusCode::OK } else { StatusCode::CREATED };
-    for config in read.await.map_err(|error| Refusal::Invalid(error.to_string()))?? {
+    let before = engine.proxy(name.trim()).ok().map(|proxy| proxy.setup());
+    let status = if before.is_some() { StatusCode::OK } else { StatusCode::CREATED };
+    for mut config in read.await.map_err(|error| Refusal::Invalid(error.to_string()))?? {
+        // Its rules are leased like any other that comes this way, so that they end too.
+        let (rules, proxy) = (std::mem::take(&mut config.rules), config.name.clone());
+        let armed = before.iter().flat_map(|setup| setup.rules.all());
+        let others = armed.filter(|armed| rules.iter().all(|rule| rule.name != armed.rule.name));
+        if others.count() + rules.len() > MAX_RULES {
+            return Err(Refusal::Conflict(format!("a proxy takes at most {MAX_RULES} rules")));
+        }
         engine.put_proxy(config, OpenConnections::Finish, source).await?;
+        for rule in rules {
+            let length = lease_of(&rule, lease);
+            engine.put_lease(&proxy, Terms::for_rule(rule, length), source).await?;
+        }
     }
     Ok(json(status, engine.status_of(name.trim()).await?))
 }
@@ -103,14 +118,22 @@ async fn put_rule(
     }
     let (rule, _) =
         setup.with_context(|context| Rule::read(&Node::from_json(&body.into()), context)).map_err(invalid)?;
-    let length = match parameter(call, &["lease"])? {
-        Some(length) => units::period_or_forever(&length).map_err(Refusal::Invalid)?,
-        // A rule that ends by itself stays a while longer, for its counters to be read.
-        None => Some(DEFAULT_LEASE + rule.lifetime().unwrap_or_default()),
-    };
+    let length = lease_of(&rule, asked_lease(call)?);
     let name = rule.name.clone();
     engine.put_lease(proxy, Terms::for_rule(rule, length), source).await?;
     Ok(json(StatusCode::OK, rule_status(engine, proxy, &name).await?))
+}
+
+/// `Some(None)` is for ever.
+type AskedLease = Option<Option<Duration>>;
+
+fn asked_lease(call: &Call) -> Result<AskedLease, Refusal> {
+    parameter(call, &["lease"])?.map(|length| units::period_or_forever(&length)).transpose().map_err(Refusal::Invalid)
+}
+
+/// By default, a rule that ends by itself stays a while longer, for its counters to be read.
+fn lease_of(rule: &Rule, asked: AskedLease) -> Option<Duration> {
+    asked.unwrap_or(Some(DEFAULT_LEASE + rule.planned_time()))
 }
 
 async fn put_lease(engine: &Engine, proxy: &str, holder: &str, call: &Call, source: &str) -> Result<Answer, Refusal> {

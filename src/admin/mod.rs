@@ -73,7 +73,10 @@ impl Admin {
     }
 
     async fn control(&self, call: Call) -> Answer {
-        let _changing = if is_reading(&call.head) { None } else { Some(self.changing.lock().await) };
+        // Lifting faults never queues behind a change that is waiting for DNS.
+        let is_lifting = call.head.method == Method::DELETE
+            && matches!(call.segments()[..], ["api", "rules"] | ["api", "proxies", _, "rules" | "leases", ..]);
+        let _changing = if is_reading(&call.head) || is_lifting { None } else { Some(self.changing.lock().await) };
         match call.path.first().map(String::as_str) {
             Some("api") => api::answer(&self.engine, &call).await,
             _ => toxiproxy::answer(&self.engine, &call).await,

@@ -51,6 +51,8 @@ paths:
         default: *refused
     put:
       summary: Create or change a proxy. With port 0, the answer has the port that it got.
+      description: Its rules are leased as if each were PUT.
+      parameters: [{ name: lease, in: query, description: As for a rule., schema: *string }]
       requestBody: { required: true, content: { application/json: { schema: { $ref: "#/components/schemas/Proxy" } } } }
       responses: { "200": *proxy_status, "201": *proxy_status, default: *refused }
     delete:

@@ -146,7 +146,7 @@ async fn follow_files(mut watcher: Watcher, mut hangups: unix::Signal, process: 
     loop {
         let is_forced = tokio::select! {
             _ = hangups.recv() => true,
-            () = tokio::time::sleep(Watcher::INTERVAL), if watcher.has_files() => false,
+            () = tokio::time::sleep(watcher.pause()), if watcher.has_files() => false,
         };
         // Off this thread, so that a slow disk or a large file never holds up the admin port.
         let looked = tokio::task::spawn_blocking(move || {

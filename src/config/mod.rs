@@ -77,7 +77,10 @@ impl Config {
         }
         if proxies.is_empty() && !inputs.paths.is_empty() && !documents.iter().any(Node::is_list) {
             let paths: Vec<_> = inputs.paths.iter().map(|path| path.display().to_string()).collect();
-            return Err(Mistake::new(format!("{}: no proxy is defined: add one under `proxies:`", paths.join(", "))));
+            return Err(Mistake::new(format!(
+                "{}: no proxy is defined: add one under `proxies:`, or name no file and use the API",
+                paths.join(", ")
+            )));
         }
         let mut configs = Config::read_each(&proxies, files)?;
         for entry in listed {

@@ -13,10 +13,13 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub const INTERVAL: Duration = Duration::from_millis(250);
-
     pub fn new(inputs: Inputs) -> Watcher {
         Watcher { inputs, loaded: Files::default(), last_look: Files::default() }
+    }
+
+    /// Until the next look: seldom enough to cost an idle process nothing, and sooner once a change has been seen.
+    pub fn pause(&self) -> Duration {
+        Duration::from_millis(if self.last_look == Files::default() { 600 } else { 200 })
     }
 
     pub fn has_files(&self) -> bool {
@@ -40,7 +43,7 @@ impl Watcher {
     }
 
     fn load_from(&mut self, files: Files) -> Result<Config, Mistake> {
-        self.loaded = files;
+        (self.loaded, self.last_look) = (files, Files::default());
         Config::load(&self.inputs, &mut self.loaded)
     }
 }

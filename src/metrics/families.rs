@@ -1,6 +1,8 @@
 //! Every metric's name, labels and help text.
 
-use prometheus::core::Collector;
+use std::collections::{BTreeSet, HashMap};
+
+use prometheus::core::{Collector, MetricVec, MetricVecBuilder};
 use prometheus::{
     CounterVec, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
     Result,
@@ -94,6 +96,27 @@ impl Families {
             families.reloads.with_label_values(&[result]);
         }
         Ok(families)
+    }
+
+    /// Rules' series are left, since they expire one by one.
+    pub fn forget(&self, proxies: &BTreeSet<String>) {
+        let forget_in = [&self.requests, &self.guard_actions, &self.bytes, &self.errors];
+        forget_in.into_iter().for_each(|family| forget(family, proxies));
+        let forget_in = [&self.request_duration, &self.upstream_duration, &self.gave_up];
+        forget_in.into_iter().for_each(|family| forget(family, proxies));
+        let forget_in = [&self.in_flight, &self.in_flight_peak, &self.connections];
+        forget_in.into_iter().for_each(|family| forget(family, proxies));
+        forget(&self.oldest, proxies);
+        forget(&self.blocked, proxies);
+    }
+}
+
+fn forget<T: MetricVecBuilder>(family: &MetricVec<T>, proxies: &BTreeSet<String>) {
+    for series in family.collect().iter().flat_map(|collected| collected.get_metric()) {
+        let labels: HashMap<_, _> = series.get_label().iter().map(|label| (label.name(), label.value())).collect();
+        if labels.get("proxy").is_some_and(|proxy| proxies.contains(*proxy)) {
+            let _ = family.remove(&labels);
+        }
     }
 }
 

@@ -8,7 +8,7 @@ mod peak;
 mod record;
 mod route;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -24,14 +24,18 @@ pub use route::RouteMeter;
 
 use crate::net::{Instant, buffer};
 
-/// How long a removed rule is still reported, with `rule_armed` at 0.
-const RULE_RETENTION: Duration = Duration::from_secs(3_600);
+/// How long a removed proxy is still reported, and a removed rule with `rule_armed` at 0.
+const RETENTION: Duration = Duration::from_secs(3_600);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Metrics {
     families: Arc<Families>,
     workers: usize,
     routes: Mutex<BTreeMap<[String; 2], Arc<RouteMeter>>>,
     rules: Mutex<BTreeMap<[String; 3], RuleEntry>>,
+    /// When each proxy was last seen in use.
+    proxies: Mutex<BTreeMap<String, Instant>>,
+    next_sweep: Mutex<Instant>,
 }
 
 /// With when it was last seen in use.
@@ -84,10 +88,14 @@ pub struct Totals {
 
 impl Metrics {
     pub fn new(workers: usize) -> prometheus::Result<Metrics> {
-        Ok(Metrics { families: Arc::new(Families::new()?), workers, routes: Mutex::default(), rules: Mutex::default() })
+        let (routes, rules, proxies) = Default::default();
+        let (families, next_sweep) = (Arc::new(Families::new()?), Mutex::new(Instant::now()));
+        Ok(Metrics { families, workers, routes, rules, proxies, next_sweep })
     }
 
     pub fn proxy(&self, name: &str) -> ProxyMeter {
+        self.proxies.lock().insert(name.to_owned(), Instant::now());
+        self.sweep();
         ProxyMeter {
             name: name.to_owned(),
             families: self.families.clone(),
@@ -107,6 +115,7 @@ impl Metrics {
     }
 
     pub fn rule(&self, proxy: &str, rule: &str, fault: &str) -> Arc<RuleMeter> {
+        self.sweep();
         let labels = [proxy, rule, fault];
         let create = || RuleMeter {
             fired: self.families.faults.with_label_values(&labels),
@@ -149,6 +158,7 @@ impl Metrics {
 
     /// Everything, in Prometheus's text format.
     pub fn scrape(&self, in_force: InForce) -> prometheus::Result<String> {
+        self.sweep();
         // Held to the end, so that one scrape never sees another's half-done work.
         let routes = self.routes.lock();
         routes.values().for_each(|route| route.publish());
@@ -159,17 +169,38 @@ impl Metrics {
             self.families.breaker_state.with_label_values(&labels).set(is_in_state.into());
         }
         self.families.buffered.set(buffer::used() as i64);
-        self.forget_old_rules();
         TextEncoder::new().encode_to_string(&self.families.registry.gather())
     }
 
-    fn forget_old_rules(&self) {
+    /// Runs as things are added too, so that memory stays bounded where nobody scrapes.
+    fn sweep(&self) {
         let now = Instant::now();
+        if let Some(mut next) = self.next_sweep.try_lock().filter(|next| **next <= now) {
+            *next = now + SWEEP_INTERVAL;
+            self.forget_old_proxies(now);
+            self.forget_old_rules(now);
+        }
+    }
+
+    /// A proxy holds a route for as long as it, or any exchange of it, lives.
+    fn forget_old_proxies(&self, now: Instant) {
+        let (mut routes, mut proxies) = (self.routes.lock(), self.proxies.lock());
+        let in_use = routes.iter().filter(|(_, route)| Arc::strong_count(route) > 1);
+        proxies.extend(in_use.map(|([proxy, _], _)| (proxy.clone(), now)));
+        let old: BTreeSet<_> =
+            proxies.extract_if(.., |_, last_used| now - *last_used >= RETENTION).map(|(proxy, _)| proxy).collect();
+        if !old.is_empty() {
+            routes.retain(|[proxy, _], _| !old.contains(proxy));
+            self.families.forget(&old);
+        }
+    }
+
+    fn forget_old_rules(&self, now: Instant) {
         self.rules.lock().retain(|labels, (meter, last_used)| {
             if Arc::strong_count(meter) > 1 {
                 *last_used = now;
             }
-            let keep = now - *last_used < RULE_RETENTION;
+            let keep = now - *last_used < RETENTION;
             if !keep {
                 let _ = self.families.faults.remove_label_values(labels);
                 let _ = self.families.faults_active.remove_label_values(labels);
@@ -250,11 +281,29 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_removed_proxy_leaves_no_series_after_an_hour() {
+        let metrics = Metrics::new(1).unwrap();
+        let [_kept, removed] = ["kept", "removed"].map(|name| {
+            let route = metrics.route(name, "r");
+            metrics.proxy(name).count_error("refused");
+            metrics.guard(name, "g", &["retried"]);
+            Record::open(route.clone(), 0, false, Instant::now()).finish(Outcome::Abandoned, Code::None);
+            route
+        });
+        let series = |name| metrics.scrape(InForce::default()).unwrap().matches(&format!("\"{name}\"")).count();
+        drop(removed);
+        advance(RETENTION / 2).await;
+        let all = series("removed");
+        advance(RETENTION / 2).await;
+        assert!(all > 0 && [series("kept"), series("removed")] == [all, 0]);
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_removed_rule_is_reported_for_an_hour() {
         let metrics = Metrics::new(1).unwrap();
         metrics.rule("p", "r", "hang").fired.inc();
         assert_eq!(sample(&metrics, "tarpit_faults_total"), Some(1.0));
-        advance(RULE_RETENTION).await;
+        advance(RETENTION).await;
         assert_eq!(sample(&metrics, "tarpit_faults_total"), None);
     }
 }

@@ -124,9 +124,9 @@ impl Rule {
         self.from_headers.is_some()
     }
 
-    /// How long after being armed now it will be over for good, if its time keys see to that.
-    pub fn lifetime(&self) -> Option<std::time::Duration> {
-        self.schedule.lifetime()
+    /// How long after being armed now it will be over for good or, if it never is, will first be on.
+    pub fn planned_time(&self) -> std::time::Duration {
+        self.schedule.planned_time()
     }
 
     /// Whether the rule's `until` has passed.

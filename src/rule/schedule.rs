@@ -65,11 +65,11 @@ impl Schedule {
         self.until.is_some_and(|until| until <= Timestamp::now())
     }
 
-    pub fn lifetime(&self) -> Option<Duration> {
+    pub fn planned_time(&self) -> Duration {
         let Timetable { first_opening, length, repeat, until, .. } = self.arm(Instant::now(), Timestamp::now());
         let last_closing =
-            length.filter(|_| repeat.is_none()).map(|length| first_opening + length).into_iter().chain(until).min()?;
-        Some(Duration::from_nanos(last_closing.clamp(0, nanos(units::MAX_DURATION)) as u64))
+            length.filter(|_| repeat.is_none()).map(|length| first_opening + length).into_iter().chain(until).min();
+        Duration::from_nanos(last_closing.unwrap_or(first_opening).clamp(0, nanos(units::MAX_DURATION)) as u64)
     }
 
     /// With `from`, the other keys count from there, which keeps replicas and restarts in step.

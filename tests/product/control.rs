@@ -66,6 +66,7 @@ fn a_bad_request_names_its_cause_and_changes_nothing() {
         ("PUT", &format!("{RULE}?leas=1s"), r#"{"delay": "1s"}"#, 400, "did you mean `lease`"),
         ("PUT", "/api/proxies/q/rules/r", r#"{"delay": "1s"}"#, 404, "unknown proxy `q`"),
         ("DELETE", "/api/proxies/p/rules/s", "", 404, "unknown rule `s`"),
+        ("DELETE", "/api/proxies/p/rules?name=s", "", 400, "unknown parameter `name`"),
         ("PUT", "/api/proxies/q", &proxy(r#""tls": {"cert": "rules.yaml", "key": "k"}"#), 400, "cannot name a file"),
         ("PUT", "/api/proxies/q", &format!(r#"{{"listen": "{taken}", "upstream": 1}}"#), 409, "already in use"),
         (
@@ -201,4 +202,25 @@ fn the_schema_has_exactly_the_keys_that_files_take() {
         assert_eq!(taken, described);
     }
     assert!(tarpit.call("GET", "/api/openapi.json", "").1["components"]["schemas"]["Rule"].is_object());
+}
+
+#[test]
+fn rules_that_come_with_a_proxy_are_leased_from_their_start_and_can_be_put_again() {
+    let tarpit = Tarpit::http(&Origin::http(), &[]);
+    let proxy = r#"{"listen": 0, "upstream": 1, "rules": [{"respond": 503}, {"respond": 500, "start": "10m"}]}"#;
+    for _ in 0..2 {
+        let rules = tarpit.call("PUT", "/api/proxies/q", proxy).1["rules"].take();
+        let minutes = [0, 1].map(|at| rules[at]["expires_in_seconds"].as_f64().map(|left| (left / 60.0).round()));
+        assert_eq!(minutes, [Some(5.0), Some(15.0)]);
+        tarpit.call("DELETE", "/api/proxies/q/rules", "");
+    }
+}
+
+#[test]
+fn a_leased_set_does_not_show_the_values_that_it_matches() {
+    let tarpit = Tarpit::http(&Origin::http(), &[]);
+    let lease = r#"{"for": "1m", "rules": [{"name": "r", "respond": 503, "match": {"headers": {"a": "secret"}}}]}"#;
+    tarpit.call("PUT", "/api/proxies/p/leases/x", lease);
+    let shown = tarpit.call("GET", RULE, "").1;
+    assert!(shown["name"] == "r" && !shown.to_string().contains("secret"), "{shown}");
 }

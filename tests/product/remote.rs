@@ -93,3 +93,21 @@ fn clearing_one_sidecar_aborts_the_experiment_everywhere() {
     assert!(ran.status == 1 && ran.out.contains("someone has cleared"), "{}", ran.out);
     assert_eq!([a, b].map(|sidecar| sidecar.metric("rule_armed")), [0.0; 2]);
 }
+
+#[test]
+fn a_sidecar_that_misses_the_start_of_a_phase_makes_the_run_invalid() {
+    let origin = Origin::http();
+    let sidecar = |admin: &str| Tarpit::with_flags(&origin.address.to_string(), &[], &["--admin", admin]);
+    let (first, steady) = (sidecar(if cfg!(target_os = "linux") { "127.0.0.78:0" } else { "0" }), sidecar("0"));
+    let admin = first.address_at("/admin").to_string();
+    let file = experiment(&[&first, &steady], "1h", "").replace("500ms", "3s");
+    let experiment = start(&file, &[]);
+    experiment.wait_for("experiment_phase phase=fine", 1);
+    drop(first);
+    steady.wait_for("rule_armed", 1);
+    let second = sidecar(&admin);
+    second.wait_for("rule_armed", 1);
+    experiment.signal(Signal::INT);
+    let out = finish(experiment).out;
+    assert!(out.contains(&format!("{admin} was unreachable as a phase began")), "{out}");
+}

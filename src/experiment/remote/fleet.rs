@@ -156,6 +156,9 @@ impl Shared {
             match steered {
                 // The readings are from just before these orders, so they belong to the phase before.
                 Ok(growth) => {
+                    if sidecar.unreachable.is_some() && phase_in_force != phase {
+                        news.problems.push(format!("the sidecar {address} was unreachable as a phase began"));
+                    }
                     if let Some(phase) = std::mem::replace(&mut phase_in_force, phase) {
                         news.counts.extend(growth.counts.into_iter().map(|(key, count)| (phase, key, count)));
                         news.levels.insert(address, (phase, growth.in_flight_peak, growth.stuck));

@@ -97,7 +97,9 @@ impl Engine {
         let rule = |armed: &Arc<Armed>| {
             let (lease, switch) = (leases.get(&Arc::as_ptr(armed)), &armed.switch);
             let mut written: Map<_, _> = serde_json::from_str(&armed.rule.written).unwrap_or_default();
-            written.retain(|key, _| !key.eq_ignore_ascii_case("name"));
+            // An experiment sends its rules with their variables filled in, and those may be secret.
+            let is_private = lease.is_some_and(|lease| matches!(lease.holder, Holder::Client(_)));
+            written.retain(|key, _| !is_private && !key.eq_ignore_ascii_case("name"));
             RuleStatus {
                 name: armed.rule.name.to_string(),
                 written,
