@@ -23,6 +23,8 @@ mod experiment;
 
 mod admin;
 
+mod finding;
+
 mod report;
 
 mod proxy;

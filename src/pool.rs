@@ -47,6 +47,11 @@ impl Pool {
         self.admitted.raise_within(self.size.saturating_add(self.queue)).then(|| Place(self.clone()))
     }
 
+    /// Whether every worker is taken.
+    pub fn is_full(&self) -> bool {
+        self.admitted.get() >= self.size
+    }
+
     /// A place even in a full queue, for work that was admitted earlier and cannot be turned away now.
     pub fn readmit(self: &Arc<Self>) -> Place {
         self.admitted.raise();

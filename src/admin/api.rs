@@ -3,18 +3,29 @@
 use std::time::Duration;
 
 use http::{Method, StatusCode};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{Answer, Call, empty, error, json, schema, wrong_method};
 use crate::config::{Config, Files};
+use crate::finding;
 use crate::guard::Guard;
-use crate::proxy::{Engine, Holder, OpenConnections, Refusal, RuleStatus, Terms};
+use crate::proxy::{Engine, Holder, OpenConnections, ProxyStatus, Refusal, RuleStatus, Terms};
+use crate::report::Finding;
 use crate::rule::{MAX_RULES, Rule, read_name};
 use crate::syntax::{Mistake, Node, unknown};
 use crate::units;
 
 /// For a rule that nobody gave an end.
 const DEFAULT_LEASE: Duration = Duration::from_secs(300);
+
+/// All that is armed and stuck, and what it means.
+#[derive(Serialize, Deserialize)]
+pub struct Overview {
+    pub proxies: Vec<ProxyStatus>,
+    #[serde(default)]
+    pub findings: Vec<Finding>,
+}
 
 pub async fn answer(engine: &Engine, call: &Call) -> Answer {
     route(engine, call).await.unwrap_or_else(|refusal| {
@@ -36,7 +47,9 @@ async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
     }
     Ok(match (&call.segments()[1..], method) {
         (["openapi.json"], "GET") => json(ok, schema::openapi().map_err(invalid)?),
-        (["proxies"], "GET") => json(ok, json!({ "proxies": engine.status().await })),
+        (["proxies"], "GET") => {
+            json(ok, Overview { proxies: engine.status().await, findings: finding::of_proxies(engine) })
+        }
         (["openapi.json"] | ["proxies"], _) => wrong_method("GET"),
 
         (["rules"], "DELETE") => lifted(engine.clear(None, None, source).await?),

@@ -15,7 +15,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::{Access, Admin, Answer, Call, error, text, toxiproxy};
+use super::{Access, Admin, Answer, Call, error, live_page, text, toxiproxy};
 use crate::net::{self, Instant, descriptors};
 
 /// For a request to arrive, and between requests.
@@ -90,7 +90,7 @@ impl Admin {
     ) -> Answer {
         let (head, body) = request.into_parts();
         let is_metrics_only = matches!(access, Access::MetricsOnly);
-        let browser = || toxiproxy::refuse_browser(&head).filter(|_| !is_metrics_only);
+        let browser = || live_page(&head).or_else(|| toxiproxy::refuse_browser(&head)).filter(|_| !is_metrics_only);
         if let Some(answer) = self.health(&head).or_else(browser).or_else(|| access.refusal(&head)) {
             return answer;
         }

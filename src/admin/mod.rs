@@ -13,9 +13,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub use access::{Access, Token};
+pub use api::Overview;
 use bytes::Bytes;
 pub use client::{ApiClient, ApiError, path_of};
-use http::header::{ALLOW, CONTENT_TYPE};
+use http::header::{ALLOW, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderValue, Method, Response, StatusCode};
 pub use schema::file_schema;
@@ -95,6 +96,21 @@ impl Call {
         let agent = agent.map(|agent| format!(" ({})", agent.chars().take(40).collect::<String>()));
         format!("{api} from {}{}", self.peer.ip(), agent.unwrap_or_default())
     }
+}
+
+/// `None` for a request that is not for it.
+fn live_page(head: &Parts) -> Option<Answer> {
+    if !is_reading(head) {
+        return None;
+    }
+    let mut answer = match head.uri.path() {
+        "/" => respond(StatusCode::OK, "text/html; charset=utf-8", crate::report::live_page()),
+        "/favicon.ico" => empty(StatusCode::NO_CONTENT),
+        _ => return None,
+    };
+    // Inside another site's frame, its buttons could be pressed by a trick.
+    answer.headers_mut().insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static("frame-ancestors 'none'"));
+    Some(answer)
 }
 
 fn is_reading(head: &Parts) -> bool {

@@ -23,7 +23,9 @@ paths:
             application/json:
               schema:
                 type: object
-                properties: { proxies: { type: array, items: { $ref: "#/components/schemas/ProxyStatus" } } }
+                properties:
+                  proxies: { type: array, items: { $ref: "#/components/schemas/ProxyStatus" } }
+                  findings: { type: array, items: { $ref: "#/components/schemas/Finding" } }
         default: *refused
   /api/rules:
     delete: &clear
@@ -129,12 +131,18 @@ components:
         source: *string
         connections_open: *integer
         in_flight: *integer
-        oldest_in_flight_seconds: { type: number }
+        stuck: { <<: *integer, description: In flight for over a second. }
+        oldest_in_flight_seconds: &number { type: number }
+        latency: &sum { type: object, description: Of all that have ended., properties: { count: *integer, seconds: *number } }
+        upstream_latency: { <<: *sum, description: "Of those sent upstream, without injected time." }
         requests: { <<: &counts { type: object, additionalProperties: *integer }, description: By outcome. }
         rules: { type: array, items: { $ref: "#/components/schemas/RuleStatus" } }
         guards:
           type: array
           items: { type: object, properties: { name: *string, description: *string, actions: *integer } }
+    Finding:
+      type: object
+      properties: { kind: *string, subject: *string, text: *string, evidence: { type: object, additionalProperties: *number } }
     RuleStatus:
       description: The rule's own keys, and these. It can be put again as it is.
       type: object

@@ -253,5 +253,5 @@ $defs:
     additionalProperties: *texts
     propertyNames:
       enum: [variant, phase, load, service, proxy, rule, guard, watch, sent, ok, failed, timed_out, success, throughput,
-        goodput, mean, p50, p99, max, recovered_in, messages, rejected, busy_peak, queue_peak, requests, in_flight_peak,
+        goodput, mean, p50, p99, max, recovered_in, messages, rejected, wasted, busy_peak, queue_peak, requests, in_flight_peak,
         wrongly_aborted, stuck, fired, actions, min, last]

@@ -72,7 +72,8 @@ pub struct Process {
 }
 
 impl Args {
-    pub async fn start(&self, if_taken: TakenAdminPort) -> Result<Process, Box<dyn Error>> {
+    /// `options` has what depends on the command.
+    pub async fn start(&self, if_taken: TakenAdminPort, options: Options) -> Result<Process, Box<dyn Error>> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // Where a container or an affinity mask allows only some of the cores, someone has chosen that number.
         let usual = if cores < net::cores_online() { cores } else { cores.min(MAX_DEFAULT_THREADS) };
@@ -84,7 +85,8 @@ impl Args {
             .map(PathBuf::from)
             .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
         let state_folder = self.state_dir.clone().or(state_home.map(|home| home.join("tarpit")));
-        let options = Options { threads, seed: self.seed, log_exchanges: self.logging.log_exchanges, state_folder };
+        let options =
+            Options { threads, seed: self.seed, log_exchanges: self.logging.log_exchanges, state_folder, ..options };
         let admin = Rc::new(Admin::new(Engine::start(options).map_err(|error| error.to_string())?));
 
         let listen = async |flag, address| {
@@ -98,10 +100,10 @@ impl Args {
             }
             let bound =
                 admin.listen(address, access).await.map_err(|error| format!("{error}; choose another with {flag}"))?;
-            tracing::info!(
-                "{} at http://{bound}/metrics",
-                if flag == "--admin" { "control API, and metrics" } else { "metrics" }
-            );
+            match flag {
+                "--admin" => tracing::info!("live page at http://{bound}/, with the control API and /metrics"),
+                _ => tracing::info!("metrics at http://{bound}/metrics"),
+            }
             Ok::<_, String>(Some(bound))
         };
         let admin_address =
@@ -125,10 +127,13 @@ impl Process {
         self.admin_address
     }
 
-    /// For a program that tarpit starts.
-    pub fn variables(&self) -> Vec<(String, String)> {
+    /// Says that the proxies listen. Returns the variables for a program that tarpit starts.
+    pub fn announce(&self) -> Result<Vec<(String, String)>, String> {
+        self.admin.is_ready.set(true);
+        self.write_ports_file()?;
         let admin = self.admin_address.map(|address| ("TARPIT_ADMIN".to_owned(), address.to_string()));
-        self.engine().variables().into_iter().chain(admin).collect()
+        let ca = self.engine().authority_file().map(|file| ("TARPIT_CA".to_owned(), file.display().to_string()));
+        Ok(self.engine().variables().into_iter().chain(admin).chain(ca).collect())
     }
 
     pub fn write_ports_file(&self) -> Result<(), String> {
@@ -158,7 +163,17 @@ pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<(), String> {
     write().map_err(|error| format!("cannot write {}: {error}", path.display()))
 }
 
-pub fn folder_of(path: &Path) -> &Path {
+/// Found out now, and not after an hour's run.
+pub fn check_writable(path: &Path) -> Result<(), String> {
+    let tried = match path.metadata() {
+        Ok(existing) if existing.is_dir() => Err(std::io::ErrorKind::IsADirectory.into()),
+        Ok(existing) if !existing.is_file() => Ok(()),
+        _ => tempfile::tempfile_in(folder_of(path)).map(drop),
+    };
+    tried.map_err(|error| format!("cannot write {}: {error}", path.display()))
+}
+
+fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 

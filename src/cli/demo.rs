@@ -24,7 +24,7 @@ To do this to your own service, point it at port 8081 in place of one of its dep
 
     tarpit run --listen 8081 --upstream DEPENDENCY:PORT --rule 'hang: request'
 
-Call a route that does not need that dependency, and watch http://127.0.0.1:8474/metrics. Then add
+Call a route that does not need that dependency, and watch http://127.0.0.1:8474/. Then add
 --guard 'timeout: 200ms' to try the cure. `tarpit demo --html report.html` shows this run as charts.
 ";
 

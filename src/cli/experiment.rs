@@ -2,14 +2,13 @@
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
-use super::common::{self, TakenAdminPort, write_whole};
+use super::common::{self, TakenAdminPort, check_writable, write_whole};
 use super::progress::Display;
-use super::signals::Stops;
+use super::signals::interruption;
 use super::{COULD_NOT_RUN, EXPECTATION_FAILED, Exit, print};
 use crate::config::Files;
 use crate::experiment::{Plan, Runner};
@@ -49,25 +48,14 @@ pub async fn experiment(args: Args) -> Exit {
 pub async fn run(plan: Plan, driver: &[OsString], options: Options) -> Exit {
     let _log = options.common.logging.start(LevelFilter::WARN);
     [&options.html, &options.json, &options.junit].into_iter().flatten().try_for_each(|path| check_writable(path))?;
-    let (mut stops, mut hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
-    // There is nothing to reload, so SIGHUP means that the terminal has gone.
-    let interrupted = async {
-        tokio::select! {
-            _ = stops.next() => {}
-            _ = hangups.recv() => {}
-        }
-    };
-    let process = options.common.start(TakenAdminPort::PickAnother).await?;
+    let interrupted = interruption()?;
+    let process = options.common.start(TakenAdminPort::PickAnother, Default::default()).await?;
     let display = Display::start(&plan, process.admin_address(), !driver.is_empty());
-    let on_listening = || {
-        process.admin.is_ready.set(true);
-        process.write_ports_file().map(|()| process.variables())
-    };
     let runner = Runner {
         engine: process.engine(),
         driver,
         token: options.common.token.read()?,
-        on_listening: &on_listening,
+        on_listening: &|| process.announce(),
         on_progress: &|progress| display.show(progress),
     };
     let report = runner.run(plan, interrupted).await?;
@@ -88,14 +76,4 @@ pub async fn run(plan: Plan, driver: &[OsString], options: Options) -> Exit {
         Status::Failed => EXPECTATION_FAILED,
         Status::Invalid => COULD_NOT_RUN,
     })
-}
-
-/// Found out now, and not after an hour's run.
-fn check_writable(path: &Path) -> Result<(), String> {
-    let tried = match path.metadata() {
-        Ok(existing) if existing.is_dir() => Err(std::io::ErrorKind::IsADirectory.into()),
-        Ok(existing) if !existing.is_file() => Ok(()),
-        _ => tempfile::tempfile_in(common::folder_of(path)).map(drop),
-    };
-    tried.map_err(|error| format!("cannot write {}: {error}", path.display()))
 }

@@ -1,5 +1,6 @@
 //! The command line: one file per command. Results go to stdout, and logs to stderr.
 
+mod audit;
 mod check;
 mod clear;
 mod common;
@@ -46,6 +47,8 @@ enum Command {
     Status(status::Args),
     /// Run phases and variants under load, and judge them
     Experiment(Box<experiment::Args>),
+    /// Measure which timers and retries a caller really has
+    Audit(Box<audit::Args>),
     /// Validate rule and experiment files, without binding anything
     Check(check::Args),
     /// Print the JSON Schema of the files, for editors
@@ -61,6 +64,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => block_on(run::run(*args)),
         Command::Demo(options) => block_on(demo::demo(*options)),
         Command::Experiment(args) => block_on(experiment::experiment(*args)),
+        Command::Audit(args) => block_on(audit::audit(*args)),
         Command::Check(args) => check::check(args),
         Command::Inject(args) => block_on(inject::inject(args)),
         Command::Clear(args) => block_on(clear::clear(args)),

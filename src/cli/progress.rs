@@ -35,7 +35,9 @@ impl Display {
             && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
         let display = Display { is_live, last: RefCell::default(), output: Some((sender, writer)) };
         display.write(format!("Running {plan}\n"));
-        admin.inspect(|admin| display.write(format!("Metrics at http://{admin}/metrics\n")));
+        admin.inspect(|admin| {
+            display.write(format!("Live page at http://{admin}/, and metrics at http://{admin}/metrics\n"))
+        });
         display
     }
 

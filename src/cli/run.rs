@@ -13,8 +13,9 @@ use super::common::{self, Process, TakenAdminPort};
 use super::signals::Stops;
 use super::{EXPECTATION_FAILED, Exit, print};
 use crate::config::{Inputs, ProxyFlags, Watcher};
+use crate::finding;
 use crate::net::Child;
-use crate::proxy::{Engine, Proxy, Setup};
+use crate::proxy::{Engine, Options, Proxy, Setup};
 use crate::report::{self, GuardSummary, ProxySummary, RuleSummary};
 use crate::units;
 
@@ -65,7 +66,8 @@ pub async fn run(args: Args) -> Exit {
     let mut watcher = Watcher::new(Inputs { paths: args.paths, flags });
     let config = watcher.load()?;
     let (mut stops, hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
-    let process = args.common.start(TakenAdminPort::Fail).await?;
+    let options = Options { forgets_old_trouble: args.command.is_empty(), ..Options::default() };
+    let process = args.common.start(TakenAdminPort::Fail, options).await?;
     if config.proxies.is_empty() && process.admin_address().is_none() {
         return Err("there is nothing to run: give a rule file, --listen and --upstream, or an admin address".into());
     }
@@ -73,11 +75,10 @@ pub async fn run(args: Args) -> Exit {
         tracing::info!("no proxy yet: give a rule file or --listen and --upstream, or create one through the API");
     }
     process.engine().apply(config).await?;
-    process.admin.is_ready.set(true);
-    process.write_ports_file()?;
+    let variables = process.announce()?;
     tracing::info!("ready");
 
-    let start = |(program, arguments)| Child::start(Command::new(program).args(arguments).envs(process.variables()));
+    let start = |(program, arguments)| Child::start(Command::new(program).args(arguments).envs(variables));
     let mut child = args.command.split_first().map(start).transpose()?;
     let (status, stop) = tokio::select! {
         error = follow_files(watcher, hangups, &process) => return Err(error.into()),
@@ -98,7 +99,7 @@ pub async fn run(args: Args) -> Exit {
 
     let summaries: Vec<_> = setups.iter().map(|(proxy, setup)| summarise(process.engine(), proxy, setup)).collect();
     if child.is_some() || args.require_fired {
-        print(&report::summary(&summaries));
+        print(&(report::summary(&summaries) + &report::findings("Findings", &finding::of_proxies(process.engine()))));
     }
     let mut all_fired = true;
     for (proxy, setup) in setups.iter().filter(|_| args.require_fired) {

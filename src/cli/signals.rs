@@ -20,3 +20,14 @@ impl Stops {
         }
     }
 }
+
+/// For a command that has nothing to reload, so that SIGHUP means that the terminal has gone.
+pub fn interruption() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut stops, mut hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
+    Ok(async move {
+        tokio::select! {
+            _ = stops.next() => {}
+            _ = hangups.recv() => {}
+        }
+    })
+}

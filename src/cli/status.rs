@@ -7,9 +7,9 @@ use http::Method;
 use serde_json::Value;
 
 use super::{Exit, steering};
-use crate::admin::path_of;
+use crate::admin::{Overview, path_of};
 use crate::proxy::ProxyStatus;
-use crate::report::table;
+use crate::report::{self, table};
 use crate::units::Time;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -36,11 +36,12 @@ pub async fn status(args: Args) -> Exit {
         "\n"
     };
     loop {
-        let mut answer: Value = client.call(Method::GET, &path_of(&["proxies"]), None).await?;
+        let answer: Value = client.call(Method::GET, &path_of(&["proxies"]), None).await?;
         let text = if args.json {
             format!("{answer}\n")
         } else {
-            tables(&serde_json::from_value::<Vec<_>>(answer["proxies"].take())?)
+            let Overview { proxies, findings } = serde_json::from_value(answer)?;
+            tables(&proxies) + &report::findings("Findings", &findings)
         };
         if write!(std::io::stdout(), "{between}{text}").is_err() || !args.watch {
             return Ok(0);

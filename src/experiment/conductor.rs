@@ -6,10 +6,11 @@ use futures_util::future::join_all;
 use tokio::process::Command;
 
 use super::expect::Condition;
+use super::findings;
 use super::plan::Variant;
 use super::remote::Fleet;
 use super::sampler::{Sampler, TICK};
-use super::verdict::{Cut, Findings};
+use super::verdict::{Cut, Results};
 use crate::config::Config;
 use crate::net::{Child, Instant, timer};
 use crate::report::{self, Figures, Subject};
@@ -85,7 +86,11 @@ impl<'a> Conductor<'a> {
         mut command: Option<Command>,
         driver: &mut Option<Child>,
     ) -> Result<(), Cut> {
+        let trial = findings::trial(&self.variant.scenario);
         for (index, config) in configs.into_iter().enumerate() {
+            if index == trial.start {
+                self.sampler.begin_trial(self.bounds[index]);
+            }
             self.enter(index, config).await?;
             if let Some(mut command) = command.take() {
                 *driver = Some(Child::start_group(&mut command)?);
@@ -97,6 +102,9 @@ impl<'a> Conductor<'a> {
                 self.longest_stall = self.longest_stall.max(next.elapsed());
                 self.look()?;
                 check_driver(driver, Duration::ZERO).await?;
+            }
+            if index + 1 == trial.end {
+                self.sampler.end_trial();
             }
         }
         self.is_past_last_phase = true;
@@ -162,18 +170,21 @@ impl<'a> Conductor<'a> {
     }
 
     /// Hands over what was measured, however the run ended.
-    pub async fn conclude(mut self, findings: &mut Findings) {
+    pub async fn conclude(mut self, results: &mut Results) {
         let (now, name, scenario) = (Instant::now(), &self.variant.name, &self.variant.scenario);
+        self.sampler.end_trial();
+        let mut at_sidecars = Vec::new();
         join_all(self.fleets.into_iter().map(Fleet::release)).await;
         for mut news in self.sampler.sources.remotes.iter().map(|news| news.borrow_mut()) {
-            news.problems.iter().for_each(|problem| findings.invalid(name, problem));
-            findings.notes.append(&mut news.notes);
+            news.problems.iter().for_each(|problem| results.invalid(name, problem));
+            results.notes.append(&mut news.notes);
+            at_sidecars.append(&mut news.findings);
         }
         let Some(last) = self.phases.len().checked_sub(1) else { return };
         self.sampler.tick(last + usize::from(self.is_past_last_phase));
         self.sampler.sources.ledgers.iter().for_each(|ledger| ledger.lock().close(now));
         if self.longest_stall > MAX_STALL {
-            findings.invalid(name, &format!("tarpit itself was stalled for {:.1} s", self.longest_stall.as_secs_f64()));
+            results.invalid(name, &format!("tarpit itself was stalled for {:.1} s", self.longest_stall.as_secs_f64()));
         }
         for (index, phase) in self.phases.iter_mut().enumerate() {
             (phase.end, phase.figures) =
@@ -184,23 +195,26 @@ impl<'a> Conductor<'a> {
             .ledgers
             .iter()
             .filter_map(|ledger| ledger.lock().shortfall(now))
-            .for_each(|shortfall| findings.invalid(name, &shortfall));
+            .for_each(|shortfall| results.invalid(name, &shortfall));
         for (watch, samples) in scenario.watches.iter().zip(&sources.watches) {
             let has_sample = whole_run.contains_key(&Subject::Watch.key(&watch.name, "last"));
             if let Some(cause) = samples.take().failure.filter(|_| !has_sample) {
-                findings.invalid(name, &format!("the watch `{}` never got a sample: {cause}", watch.name));
+                results.invalid(name, &format!("the watch `{}` never got a sample: {cause}", watch.name));
             }
         }
         let (times, series, subjects) =
             (self.sampler.timeline.times, self.sampler.timeline.series, scenario.subjects.clone());
-        findings.fired.push(self.sampler.fired);
-        findings.variants.push(report::Variant {
+        let mut findings = findings::of_variant(scenario, &self.phases, self.sampler.observed);
+        findings.append(&mut at_sidecars);
+        results.fired.push(self.sampler.fired);
+        results.variants.push(report::Variant {
             name: name.clone(),
             phases: self.phases,
             whole_run,
             subjects,
             times,
             series,
+            findings,
         });
     }
 }

@@ -3,8 +3,10 @@
 //! Everything runs over real sockets. The load and the stand-in services each have a thread of their own, apart from
 //! the proxies' workers and from this module's control of the phases.
 
+mod audit;
 mod conductor;
 mod expect;
+mod findings;
 mod load;
 mod meters;
 mod plan;
@@ -19,6 +21,7 @@ mod timeline;
 mod verdict;
 mod watch;
 
+pub use audit::Audit;
 pub use conductor::Progress;
 pub use plan::Plan;
 pub use runner::Runner;

@@ -21,7 +21,7 @@ use super::sampler::{Sampler, Sources};
 use super::scenario::Scenario;
 use super::service::{self, Running};
 use super::target::Addresses;
-use super::verdict::{self, Cut, Findings};
+use super::verdict::{self, Cut, Results};
 use crate::admin::Token;
 use crate::config::{Config, ProxyConfig};
 use crate::net::{Child, Instant, Port, descriptors, timer};
@@ -64,31 +64,31 @@ impl Runner<'_> {
     ) -> Result<Report, Box<dyn std::error::Error>> {
         let lateness = self.engine.metrics.timer_lateness();
         timer::start(move |late| lateness.observe(late.as_secs_f64()))?;
-        let (meters, mut findings) = (Meters::new(&self.engine.metrics)?, Findings::new(self.engine.seed(plan.seed)));
+        let (meters, mut results) = (Meters::new(&self.engine.metrics)?, Results::new(self.engine.seed(plan.seed)));
         let mut interrupted = std::pin::pin!(interrupted);
         for variant in &mut plan.variants {
             let (mut started, refusals) = (Started::default(), descriptors::refusals());
-            let ran = self.run_variant(variant, &meters, &mut started, &mut findings, interrupted.as_mut()).await;
+            let ran = self.run_variant(variant, &meters, &mut started, &mut results, interrupted.as_mut()).await;
             if descriptors::refusals() > refusals {
-                findings.invalid(
+                results.invalid(
                     &variant.name,
                     "tarpit ran out of descriptors, which is a fault that no rule asked for: raise `ulimit -n`",
                 );
             }
             for (name, child) in &mut started.processes {
                 if let Some(status @ 1..) = child.ended_within(Duration::ZERO).await {
-                    findings
+                    results
                         .invalid(&variant.name, &format!("the process `{name}` ended by itself, with status {status}"));
                 }
             }
             self.clean_up(started).await?;
             meters.clear();
             if let Err(cut) = ran {
-                findings.cut = Some((variant.name.clone(), cut));
+                results.cut = Some((variant.name.clone(), cut));
                 break;
             }
         }
-        Ok(verdict::judge(&plan, findings))
+        Ok(verdict::judge(&plan, results))
     }
 
     async fn run_variant(
@@ -96,16 +96,16 @@ impl Runner<'_> {
         variant: &mut Variant,
         meters: &Meters,
         started: &mut Started,
-        findings: &mut Findings,
+        results: &mut Results,
         mut interrupted: Pin<&mut impl Future<Output = ()>>,
     ) -> Result<(), Cut> {
-        let (ports, at_rest, configs) = configure(&mut variant.scenario, findings.seed)?;
+        let (ports, at_rest, configs) = configure(&mut variant.scenario, results.seed)?;
         let scenario = &variant.scenario;
         self.engine.apply(at_rest).await?;
         let variables = (self.on_listening)()?;
         let addresses: Addresses =
             self.engine.proxies().iter().map(|proxy| (proxy.name.clone(), proxy.setup().address)).collect();
-        let services = self.start_services(scenario, ports, &addresses, findings.seed, started).await?;
+        let services = self.start_services(scenario, ports, &addresses, results.seed, started).await?;
         for process in &scenario.processes {
             started
                 .processes
@@ -124,7 +124,7 @@ impl Runner<'_> {
         let ledgers: Vec<_> =
             scenario.loads.iter().map(|load| Arc::new(Mutex::new(Ledger::new(load, &bounds)))).collect();
         for (load, ledger) in scenario.loads.iter().cloned().zip(ledgers.iter().cloned()) {
-            let (meter, addresses, seed) = (meters.load(&load.name), addresses.clone(), findings.seed);
+            let (meter, addresses, seed) = (meters.load(&load.name), addresses.clone(), results.seed);
             thread.on_next(move || load::generate(load, ledger, meter, &addresses, seed));
         }
         started.load = Some(thread);
@@ -142,7 +142,7 @@ impl Runner<'_> {
         });
         let mut conductor = Conductor::new(variant, sampler, fleets, bounds, self.on_progress);
         let ran = unless(interrupted, conductor.run(configs, driver, &mut started.driver)).await;
-        conductor.conclude(findings).await;
+        conductor.conclude(results).await;
         ran
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::findings::Observed;
 use super::load::{Ledger, Tally};
 use super::meters::Meters;
 use super::remote::News;
@@ -18,6 +19,7 @@ use super::target::Place;
 use super::timeline::Timeline;
 use super::watch::Samples;
 use crate::fault::Switch;
+use crate::finding;
 use crate::net::Instant;
 use crate::proxy::Engine;
 use crate::report::{Figures, Key, Subject};
@@ -27,6 +29,8 @@ pub const TICK: Duration = Duration::from_millis(250);
 const MAX_POINTS: u32 = 500;
 /// `abort_if` judges rates, shares and latency over this much of the recent past, and only from enough requests.
 const RECENT: Duration = Duration::from_secs(2);
+/// A pool that is full for less is only busy.
+const SATURATED_AFTER: Duration = Duration::from_millis(400);
 const MIN_RECENT_REQUESTS: u64 = 5;
 
 /// The running parts of a variant, in the order of its scenario.
@@ -56,6 +60,9 @@ pub struct Sampler<'a> {
     recent: VecDeque<(Instant, usize, Vec<Tally>)>,
     point: Point,
     pub timeline: Timeline,
+    /// Set while the phases that the findings are about are running.
+    trial_began: Option<Instant>,
+    pub observed: Observed,
 }
 
 /// The part of the timeline that is being gathered.
@@ -82,10 +89,13 @@ impl<'a> Sampler<'a> {
             fired: BTreeSet::new(),
             recent,
             timeline: Timeline::default(),
+            trial_began: None,
+            observed: Observed::default(),
             sources,
         };
         // The proxies' counters run on from earlier variants and from start-up, so this reading only sets their zero.
         sampler.read_proxies(0);
+        sampler.sources.engine.metrics.forget_evidence();
         sampler.figures.iter_mut().for_each(Figures::clear);
         sampler.point.good_by_proxy.clear();
         sampler
@@ -108,6 +118,22 @@ impl<'a> Sampler<'a> {
             && self.point.since + TICK / 2 < self.start + length
         {
             self.add_point(now);
+        }
+    }
+
+    pub fn begin_trial(&mut self, at: Instant) {
+        self.sources.engine.metrics.forget_trouble();
+        self.trial_began = Some(at);
+    }
+
+    /// To be called while its faults are still in force.
+    pub fn end_trial(&mut self) {
+        if self.trial_began.take().is_some() {
+            let mut hops = finding::hops(self.sources.engine);
+            hops.sort_by_cached_key(|hop| {
+                self.sources.scenario.names(Subject::Proxy).position(|name| name == hop.name)
+            });
+            self.observed.hops = hops;
         }
     }
 
@@ -175,6 +201,12 @@ impl<'a> Sampler<'a> {
                 self.point.raise(key(level), Some(peak as f64));
             }
             self.count(phase, key("messages"), "", running.messages.load(Relaxed));
+            self.count(phase, key("wasted"), "", running.wasted.load(Relaxed));
+            let full_since =
+                running.full_since.lock().filter(|since| busy == service.workers && since.elapsed() > SATURATED_AFTER);
+            if let Some((since, began)) = full_since.zip(self.trial_began) {
+                self.observed.saturated.entry(service.name.clone()).or_insert(since - began);
+            }
             self.count(phase, key("rejected"), "", running.rejected.load(Relaxed));
         }
     }

@@ -27,6 +27,8 @@ pub struct Scenario {
     pub watches: Vec<Watch>,
     /// The proxies without any rule or guard, for while the rest starts.
     pub at_rest: Vec<ProxyConfig>,
+    /// Those that they ask for.
+    pub ports: Vec<u16>,
     pub phases: Vec<Phase>,
     /// Everything that can be measured, in the order of the file.
     pub subjects: Vec<(Subject, String)>,
@@ -98,7 +100,19 @@ impl Scenario {
             .filter(|(_, rule)| !rule.is_on_request())
             .map(|(hop, rule)| (hop.clone(), rule.name.to_string()))
             .collect();
-        Ok(Scenario { services: services.into(), remotes, processes, loads, watches, at_rest, phases, subjects, rules })
+        let ports = at_rest.iter().map(|proxy| proxy.listen.port()).collect();
+        Ok(Scenario {
+            services: services.into(),
+            remotes,
+            processes,
+            loads,
+            watches,
+            at_rest,
+            ports,
+            phases,
+            subjects,
+            rules,
+        })
     }
 
     pub fn duration(&self) -> Duration {

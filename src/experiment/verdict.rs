@@ -13,7 +13,7 @@ const SLOWER: (f64, f64) = (1.25, 10.0);
 /// With more variants than this, a sentence names only the worst and the best.
 const MAX_LISTED: usize = 4;
 
-pub struct Findings {
+pub struct Results {
     pub seed: u64,
     started: jiff::Timestamp,
     pub variants: Vec<Variant>,
@@ -37,9 +37,9 @@ impl<E: std::fmt::Display> From<E> for Cut {
     }
 }
 
-impl Findings {
-    pub fn new(seed: u64) -> Findings {
-        Findings {
+impl Results {
+    pub fn new(seed: u64) -> Results {
+        Results {
             seed,
             started: jiff::Timestamp::now(),
             variants: Vec::new(),
@@ -55,8 +55,8 @@ impl Findings {
     }
 }
 
-pub fn judge(plan: &Plan, findings: Findings) -> Report {
-    let Findings { seed, started, variants, fired, invalid: mut problems, notes, cut } = findings;
+pub fn judge(plan: &Plan, results: Results) -> Report {
+    let Results { seed, started, variants, fired, invalid: mut problems, notes, cut } = results;
     let complete =
         variants.iter().zip(&plan.variants).filter(|(ran, _)| cut.as_ref().is_none_or(|(name, _)| *name != ran.name));
     let checks: Vec<_> =

@@ -136,6 +136,11 @@ impl Posted {
         if let Kind::Timeout(timeout) = &self.guard.kind { timeout.for_head() } else { None }
     }
 
+    /// How long it lets any call wait for an answer.
+    pub fn general_limit(&self) -> Option<Duration> {
+        self.turn_limit().filter(|_| self.guard.matcher.is_empty())
+    }
+
     /// Counts a timeout, and returns what the caller gets.
     pub fn time_out(&self) -> Break {
         self.meter.count(timeout::TIMED_OUT);

@@ -26,6 +26,10 @@ impl Level {
         self.current.fetch_sub(1, Relaxed);
     }
 
+    pub fn get(&self) -> u64 {
+        self.current.load(Relaxed)
+    }
+
     /// The current value, and the peak since the last call.
     pub fn take(&self) -> (u64, u64) {
         let current = self.current.load(Relaxed);

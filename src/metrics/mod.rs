@@ -2,41 +2,51 @@
 //!
 //! Label values come from configuration or fixed sets, never from traffic, and handles are resolved when rules load.
 
+mod evidence;
 mod families;
+mod flow;
 mod level;
 mod peak;
 mod record;
 mod route;
+mod times;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+pub use evidence::{Evidence, STUCK_AFTER};
 pub use families::DURATION_BUCKETS;
 use families::Families;
+pub use flow::Plateau;
 pub use level::Level;
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::{Histogram, IntCounter, IntGauge, TextEncoder};
-pub use record::{Cause, Code, GRPC_STATUSES, Outcome, Record};
+pub use record::{Cause, Code, GRPC_STATUSES, History, Outcome, Record};
 pub use route::RouteMeter;
+pub use times::Times;
 
 use crate::net::{Instant, buffer};
 
 /// How long a removed proxy is still reported, and a removed rule with `rule_armed` at 0.
 const RETENTION: Duration = Duration::from_secs(3_600);
+/// A call that no fault holds is stuck only if it has also taken this many times as long as the median.
+const SLOWER_THAN_USUAL: u32 = 5;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Metrics {
     families: Arc<Families>,
     workers: usize,
-    routes: Mutex<BTreeMap<[String; 2], Arc<RouteMeter>>>,
+    routes: Mutex<Routes>,
     rules: Mutex<BTreeMap<[String; 3], RuleEntry>>,
     /// When each proxy was last seen in use.
     proxies: Mutex<BTreeMap<String, Instant>>,
     next_sweep: Mutex<Instant>,
 }
+
+type Routes = BTreeMap<[String; 2], Arc<RouteMeter>>;
 
 /// With when it was last seen in use.
 type RuleEntry = (Arc<RuleMeter>, Instant);
@@ -82,8 +92,12 @@ pub struct Totals {
     /// The age of the longest-stuck one.
     pub oldest: Duration,
     pub by_outcome: BTreeMap<Outcome, u64>,
-    /// Forwarded with a status that is not an error.
+    /// Served with a status that is not an error.
     pub good: u64,
+    /// How many have ended, and their seconds in all.
+    pub caller: (u64, f64),
+    /// Likewise, without injected time, of those that were sent upstream.
+    pub upstream: (u64, f64),
 }
 
 impl Metrics {
@@ -110,8 +124,10 @@ impl Metrics {
 
     pub fn route(&self, proxy: &str, route: &str) -> Arc<RouteMeter> {
         let labels = [proxy, route].map(str::to_owned);
-        let create = || Arc::new(RouteMeter::new(self.families.clone(), labels.clone(), self.workers));
-        self.routes.lock().entry(labels.clone()).or_insert_with(create).clone()
+        let mut routes = self.routes.lock();
+        let flow = routes_of(&routes, proxy).next().map(|sibling| sibling.flow.clone()).unwrap_or_default();
+        let create = || Arc::new(RouteMeter::new(self.families.clone(), labels.clone(), self.workers, flow));
+        routes.entry(labels.clone()).or_insert_with(create).clone()
     }
 
     pub fn rule(&self, proxy: &str, rule: &str, fault: &str) -> Arc<RuleMeter> {
@@ -150,10 +166,35 @@ impl Metrics {
     }
 
     pub fn totals(&self, proxy: &str) -> Totals {
-        let (mut totals, routes) = (Totals::default(), self.routes.lock());
-        let own = routes.range([proxy.to_owned(), String::new()]..).take_while(|([name, _], _)| name == proxy);
-        own.for_each(|(_, route)| route.add_to(&mut totals));
+        let mut totals = Totals::default();
+        routes_of(&self.routes.lock(), proxy).for_each(|route| route.add_to(&mut totals));
         totals
+    }
+
+    pub fn evidence(&self, proxy: &str) -> Evidence {
+        let (mut evidence, routes, now) = (Evidence::default(), self.routes.lock(), Instant::now());
+        routes_of(&routes, proxy).for_each(|route| route.add_good(&mut evidence.good));
+        let patience = STUCK_AFTER.max(evidence.good.quantile(0.5) * SLOWER_THAN_USUAL);
+        for route in routes_of(&routes, proxy) {
+            let trouble = route.trouble(patience, now);
+            if let (0, lost @ 1..) = (trouble.faulted, trouble.lost.count()) {
+                evidence.unfaulted_losses.push((route.name().to_owned(), lost));
+            }
+            evidence.trouble.merge(&trouble);
+        }
+        let is_troubled_now = evidence.trouble.last_fault.max(evidence.trouble.last_loss) == Some(now);
+        let crowd = routes_of(&routes, proxy).next().map(|route| route.flow.read(now, is_troubled_now));
+        Evidence { crowd: crowd.unwrap_or_default(), ..evidence }
+    }
+
+    /// From now on, evidence is about what comes next. What is known of good calls stays.
+    pub fn forget_trouble(&self) {
+        self.routes.lock().values().for_each(|route| route.forget_trouble());
+    }
+
+    pub fn forget_evidence(&self) {
+        self.forget_trouble();
+        self.routes.lock().values().for_each(|route| route.forget_good_calls());
     }
 
     /// Everything, in Prometheus's text format.
@@ -211,6 +252,11 @@ impl Metrics {
     }
 }
 
+fn routes_of<'a>(routes: &'a Routes, proxy: &'a str) -> impl Iterator<Item = &'a Arc<RouteMeter>> {
+    let from_first = routes.range([proxy.to_owned(), String::new()]..);
+    from_first.take_while(move |([name, _], _)| name == proxy).map(|(_, route)| route)
+}
+
 impl GuardMeter {
     pub fn count(&self, action: &str) {
         self.actions.iter().filter(|(name, _)| *name == action).for_each(|(_, counter)| counter.inc());
@@ -255,7 +301,7 @@ mod tests {
         assert_eq!(sample(&metrics, "tarpit_blocked_seconds_total{cause=\"upstream\""), Some(4.0));
 
         stuck.reach_upstream();
-        stuck.finish(Outcome::Abandoned, Code::None);
+        stuck.finish(Outcome::Abandoned, Code::None, History::default());
         drop(slow);
         assert_eq!(sample(&metrics, "tarpit_in_flight{"), Some(0.0));
         assert_eq!(sample(&metrics, "tarpit_blocked_seconds_total{cause=\"injected\""), Some(3.0));
@@ -287,7 +333,11 @@ mod tests {
             let route = metrics.route(name, "r");
             metrics.proxy(name).count_error("refused");
             metrics.guard(name, "g", &["retried"]);
-            Record::open(route.clone(), 0, false, Instant::now()).finish(Outcome::Abandoned, Code::None);
+            Record::open(route.clone(), 0, false, Instant::now()).finish(
+                Outcome::Abandoned,
+                Code::None,
+                History::default(),
+            );
             route
         });
         let series = |name| metrics.scrape(InForce::default()).unwrap().matches(&format!("\"{name}\"")).count();

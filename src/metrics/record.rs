@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::evidence::{Call, STUCK_AFTER};
 use super::route::{RouteMeter, Wait};
 use crate::net::Instant;
 
@@ -60,6 +61,15 @@ impl Outcome {
     pub fn label(self) -> &'static str {
         ["forwarded", "injected", "guarded", "upstream_error", "abandoned"][self as usize]
     }
+
+    /// Whether the caller got what it came for: from the upstream, or from a spool in its place.
+    pub fn has_served(self, code: Code) -> bool {
+        matches!(
+            (self, code),
+            (Outcome::Forwarded, Code::None | Code::Http(..400) | Code::Grpc(0))
+                | (Outcome::Guarded, Code::Http(..400))
+        )
+    }
 }
 
 impl Cause {
@@ -67,13 +77,6 @@ impl Cause {
 
     pub fn label(self) -> &'static str {
         ["injected", "queued", "upstream"][self as usize]
-    }
-}
-
-impl Code {
-    /// Whether a caller that got a whole answer with this status was served.
-    pub fn is_good(self) -> bool {
-        matches!(self, Code::None | Code::Http(..400) | Code::Grpc(0))
     }
 }
 
@@ -85,6 +88,17 @@ impl fmt::Display for Code {
             Code::Grpc(status) => f.write_str(GRPC_STATUSES.get(usize::from(*status)).unwrap_or(&"UNKNOWN")),
         }
     }
+}
+
+/// What only an exchange knows about itself.
+#[derive(Clone, Copy, Default)]
+pub struct History {
+    /// A fault has stopped its latest attempt, so that giving up on that loses nothing.
+    pub was_stopped: bool,
+    /// A timeout guard has given up on its latest attempt.
+    pub timed_out: bool,
+    /// Counted only behind guards.
+    pub attempts: u32,
 }
 
 /// Dropped without [`Record::finish`], it leaves only the time that it waited.
@@ -99,13 +113,17 @@ pub struct Record {
     /// Time spent on the upstream before `cause_since`.
     upstream: Duration,
     reached_upstream: bool,
+    was_held: bool,
+    /// Among its proxy's calls. One that is long-lived on purpose has none.
+    number: u64,
 }
 
 impl Record {
     pub fn open(route: Arc<RouteMeter>, worker: usize, streaming: bool, now: Instant) -> Record {
         let cause = Cause::Upstream;
-        let slot =
-            Some(route.enter(worker, Wait { started: now, cause: stuck_on(cause, streaming), counted_until: now }));
+        let number = if streaming { 0 } else { route.flow.arrive(now) };
+        let wait = Wait { number, started: now, cause: stuck_on(cause, streaming), counted_until: now };
+        let slot = Some(route.enter(worker, wait));
         let upstream = Duration::ZERO;
         Record {
             route,
@@ -117,11 +135,9 @@ impl Record {
             cause_since: now,
             upstream,
             reached_upstream: false,
+            was_held: false,
+            number,
         }
-    }
-
-    pub fn route(&self) -> &str {
-        self.route.name()
     }
 
     pub fn started(&self) -> Instant {
@@ -141,31 +157,48 @@ impl Record {
     pub fn wait_on(&mut self, cause: Cause) {
         if let Some(slot) = self.slot.filter(|_| cause != self.cause) {
             let now = Instant::now();
+            self.was_held |= cause == Cause::Injected;
             (self.upstream, self.cause, self.cause_since) = (self.upstream_until(now), cause, now);
             self.route.change_cause(self.worker, slot, stuck_on(cause, self.streaming), now);
         }
     }
 
-    pub fn finish(mut self, outcome: Outcome, code: Code) {
+    pub fn finish(mut self, outcome: Outcome, code: Code, history: History) {
         let now = Instant::now();
-        let duration = (now - self.started).as_secs_f64();
-        self.route.request_duration.observe(duration);
+        let (wait, upstream) = (now - self.started, self.upstream_until(now));
+        self.route.request_duration.observe(wait.as_secs_f64());
         if self.reached_upstream {
-            self.route.upstream_duration.observe(self.upstream_until(now).as_secs_f64());
+            self.route.upstream_duration.observe(upstream.as_secs_f64());
         }
         if outcome == Outcome::Abandoned {
-            self.route.gave_up.observe(duration);
+            self.route.gave_up.observe(wait.as_secs_f64());
         }
-        self.leave(Some((outcome, code)), || now);
+        let is_stuck = self.was_held && wait.saturating_sub(upstream) > STUCK_AFTER;
+        let call = Call {
+            number: self.number,
+            wait,
+            is_good: outcome == Outcome::Forwarded && outcome.has_served(code) && !is_stuck && !history.was_stopped,
+            is_faulted: self.was_held || outcome == Outcome::Injected,
+            is_stuck,
+            gave_up: outcome == Outcome::Abandoned,
+            timed_out: outcome == Outcome::Guarded && history.timed_out,
+            was_with_upstream: self.reached_upstream && !history.was_stopped,
+            retries: history.attempts.saturating_sub(1).into(),
+        };
+        let call = if self.streaming { Call::default() } else { call };
+        self.leave(Some((outcome, code, &call)), || now);
     }
 
     fn upstream_until(&self, now: Instant) -> Duration {
         self.upstream + if self.cause == Cause::Upstream { now - self.cause_since } else { Duration::ZERO }
     }
 
-    fn leave(&mut self, result: Option<(Outcome, Code)>, now: impl FnOnce() -> Instant) {
-        if let Some(slot) = self.slot.take() {
-            self.route.leave(self.worker, slot, result, now());
+    fn leave(&mut self, result: Option<(Outcome, Code, &Call)>, now: impl FnOnce() -> Instant) {
+        let Some(slot) = self.slot.take() else { return };
+        let now = now();
+        self.route.leave(self.worker, slot, result, now);
+        if !self.streaming {
+            self.route.flow.leave(now, result.is_some_and(|(.., call)| call.is_troubled()));
         }
     }
 }

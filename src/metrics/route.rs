@@ -8,12 +8,13 @@ use parking_lot::Mutex;
 use prometheus::{Histogram, IntCounter};
 use slab::Slab;
 
+use super::evidence::{Call, STUCK_AFTER, Trouble};
 use super::families::Families;
+use super::flow::Flow;
 use super::peak::Peak;
+use super::times::Times;
 use super::{Cause, Code, Outcome, Totals};
 use crate::net::Instant;
-
-const STUCK_AFTER: Duration = Duration::from_secs(1);
 
 pub struct RouteMeter {
     families: Arc<Families>,
@@ -21,6 +22,8 @@ pub struct RouteMeter {
     /// One for each worker, so that only a scrape ever contends for the lock.
     shards: Box<[Mutex<Shard>]>,
     in_flight: Peak,
+    /// Shared by the routes of a proxy.
+    pub(super) flow: Arc<Flow>,
     pub(super) request_duration: Histogram,
     pub(super) upstream_duration: Histogram,
     pub(super) gave_up: Histogram,
@@ -33,9 +36,12 @@ struct Shard {
     /// By cause, since the last scrape.
     blocked: [Duration; Cause::ALL.len()],
     counters: Vec<(Outcome, Code, IntCounter)>,
+    good: Times,
+    trouble: Option<Box<Trouble>>,
 }
 
 pub(super) struct Wait {
+    pub number: u64,
     pub started: Instant,
     /// `None` for an exchange that is long-lived on purpose.
     pub cause: Option<Cause>,
@@ -53,7 +59,7 @@ impl Wait {
 }
 
 impl RouteMeter {
-    pub(super) fn new(families: Arc<Families>, labels: [String; 2], workers: usize) -> RouteMeter {
+    pub(super) fn new(families: Arc<Families>, labels: [String; 2], workers: usize, flow: Arc<Flow>) -> RouteMeter {
         RouteMeter {
             shards: (0..workers).map(|_| Mutex::default()).collect(),
             in_flight: Peak::new(),
@@ -62,6 +68,7 @@ impl RouteMeter {
             gave_up: families.gave_up.with_label_values(&labels),
             families,
             labels,
+            flow,
         }
     }
 
@@ -84,11 +91,17 @@ impl RouteMeter {
         self.shards[worker].lock().waits[slot].started = started;
     }
 
-    pub(super) fn leave(&self, worker: usize, slot: usize, result: Option<(Outcome, Code)>, now: Instant) {
-        let Shard { waits, blocked, counters } = &mut *self.shards[worker].lock();
+    pub(super) fn leave(&self, worker: usize, slot: usize, result: Option<(Outcome, Code, &Call)>, now: Instant) {
+        let Shard { waits, blocked, counters, good, trouble } = &mut *self.shards[worker].lock();
         waits.remove(slot).count_into(blocked, now);
         self.in_flight.lower(now);
-        let Some((outcome, code)) = result else { return };
+        let Some((outcome, code, call)) = result else { return };
+        if call.is_good {
+            good.add(call.wait);
+        }
+        if call.is_troubled() {
+            trouble.get_or_insert_default().add(call, now);
+        }
         if let Some((.., counter)) = counters.iter().find(|(o, c, _)| (*o, *c) == (outcome, code)) {
             return counter.inc();
         }
@@ -110,10 +123,47 @@ impl RouteMeter {
             }
             totals.in_flight += waits.len() as u64;
         }
+        for (sum, histogram) in
+            [(&mut totals.caller, &self.request_duration), (&mut totals.upstream, &self.upstream_duration)]
+        {
+            *sum = (sum.0 + histogram.get_sample_count(), sum.1 + histogram.get_sample_sum());
+        }
         for ((outcome, code), count) in series {
             *totals.by_outcome.entry(outcome).or_default() += count;
-            totals.good += if outcome == Outcome::Forwarded && code.is_good() { count } else { 0 };
+            totals.good += if outcome.has_served(code) { count } else { 0 };
         }
+    }
+
+    pub(super) fn add_good(&self, times: &mut Times) {
+        self.shards.iter().for_each(|shard| times.merge(&shard.lock().good));
+    }
+
+    /// With the calls that are waiting now. One that no fault holds is stuck only after `patience`.
+    pub(super) fn trouble(&self, patience: Duration, now: Instant) -> Trouble {
+        let mut all = Trouble::default();
+        for shard in &self.shards {
+            let Shard { waits, trouble, .. } = &*shard.lock();
+            trouble.iter().for_each(|trouble| all.merge(trouble));
+            for (_, Wait { number, started, cause, .. }) in waits {
+                let (wait, is_faulted) = (now - *started, *cause == Some(Cause::Injected));
+                let is_stuck = cause.is_some() && wait > if is_faulted { STUCK_AFTER } else { patience };
+                let call = Call { number: *number, wait, is_faulted, is_stuck, ..Call::default() };
+                if call.is_troubled() {
+                    all.add(&call, now);
+                }
+            }
+        }
+        all
+    }
+
+    pub(super) fn forget_trouble(&self) {
+        self.shards.iter().for_each(|shard| shard.lock().trouble = None);
+        self.flow.forget_plateau();
+    }
+
+    pub(super) fn forget_good_calls(&self) {
+        self.shards.iter().for_each(|shard| shard.lock().good = Times::default());
+        self.flow.forget_pace();
     }
 
     /// Brings the series that move with time up to date.

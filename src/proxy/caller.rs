@@ -1,21 +1,21 @@
-//! One accepted connection, as its exchanges and the rest of the process see it.
+//! Whoever makes exchanges, as they and the rest of the process see it: an accepted connection, or a spool's courier.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::Waker;
 
 use slab::Slab;
 
 use super::Proxy;
 use super::exchange::{Exchange, Holds};
+use super::trace::{Event, Trace};
 use super::worker::Workers;
 use crate::fault::Outage;
 use crate::metrics::Outcome;
-use crate::net::{End, Instant, Socket};
+use crate::net::{End, Instant};
 
 thread_local! {
     /// This worker's callers, by proxy.
@@ -24,7 +24,6 @@ thread_local! {
 
 pub struct Caller {
     pub proxy: Arc<Proxy>,
-    pub socket: Socket,
     pub peer: SocketAddr,
     pub exchanges: RefCell<Slab<Weak<Exchange>>>,
     /// Of all its exchanges together.
@@ -64,13 +63,11 @@ pub async fn notify(workers: &Workers, proxy: &Arc<Proxy>, notice: Notice) {
 }
 
 impl Caller {
-    pub fn new(proxy: Arc<Proxy>, socket: Socket, peer: SocketAddr) -> Rc<Caller> {
-        proxy.meter.connections.inc();
+    pub fn new(proxy: Arc<Proxy>, peer: SocketAddr) -> Rc<Caller> {
         Rc::new_cyclic(|weak| Caller {
             slot: CALLERS
                 .with_borrow_mut(|callers| callers.entry(Arc::as_ptr(&proxy)).or_default().insert(weak.clone())),
             proxy,
-            socket,
             peer,
             exchanges: RefCell::new(Slab::with_capacity(1)),
             holds: Holds::default(),
@@ -112,21 +109,10 @@ impl Caller {
         }
     }
 
-    /// Whether the caller's first bytes are `prefix`. `None` if it closes, or is told to, without a word.
-    pub async fn begins_with(&self, prefix: &[u8]) -> Option<bool> {
-        poll_fn(|cx| match self.socket.poll_starts_with(cx, prefix) {
-            Poll::Pending if self.is_draining() => Poll::Ready(None),
-            polled => polled.map(|agrees| self.socket.has_unread().then_some(agrees)),
-        })
-        .await
-    }
-
-    pub fn count_traffic(&self) {
-        let (read, written) = self.socket.take_traffic();
-        for (bytes, counter) in [(read, &self.proxy.meter.request_bytes), (written, &self.proxy.meter.response_bytes)] {
-            if bytes > 0 {
-                counter.inc_by(bytes);
-            }
+    pub fn trace(&self, event: impl FnOnce() -> Event) {
+        if let Some(tap) = &self.proxy.tap {
+            let proxy = self.proxy.setup.load().address.port();
+            let _ = tap.try_send(Trace { proxy, peer: self.peer, at: Instant::now(), event: event() });
         }
     }
 
@@ -139,7 +125,6 @@ impl Caller {
             Notice::Outage(_) if self.outage() == Some(Outage::Refuse) => {}
             Notice::Outage(outage) => {
                 self.outage.set(outage);
-                self.socket.drop_packets(outage == Some(Outage::Blackhole));
                 let exchanges = self.exchanges.borrow();
                 exchanges
                     .iter()
@@ -153,8 +138,6 @@ impl Caller {
 
 impl Drop for Caller {
     fn drop(&mut self) {
-        self.count_traffic();
-        self.proxy.meter.connections.dec();
         let key = Arc::as_ptr(&self.proxy);
         let _ = CALLERS.try_with(|callers| {
             let mut callers = callers.borrow_mut();

@@ -11,9 +11,10 @@ use std::time::Duration;
 use http::request::Parts;
 
 use super::caller::Caller;
+use super::trace::{Event, Traced};
 use super::{Setup, worker};
 use crate::fault::{Blame, Firing, Hold, Lane, Scope};
-use crate::metrics::{Cause, Code, Outcome, Record};
+use crate::metrics::{Cause, Code, History, Outcome, Record, RouteMeter};
 use crate::net::Instant;
 use crate::rule::Traffic;
 
@@ -29,22 +30,25 @@ pub struct Exchange {
     pub is_streaming: bool,
     /// Lanes whose stream has ended, for their workers or for the tunnel that follows an upgrade.
     pub lanes: RefCell<[Lane; 2]>,
+    route: Arc<RouteMeter>,
     slot: usize,
+    /// `None` for one that is not counted.
     record: RefCell<Option<Record>>,
     holds: Holds,
     outcome: Cell<Option<Outcome>>,
     is_corrupted: Cell<bool>,
-    /// A fault has stopped this attempt, so that giving up on it loses nothing.
-    was_stopped: Cell<bool>,
-    log: Option<Box<RefCell<LogLine>>>,
+    history: Cell<History>,
+    is_open: Cell<bool>,
+    details: Option<Box<RefCell<Details>>>,
 }
 
+/// Kept only for the log, or for a trace.
 #[derive(Default)]
-struct LogLine {
-    method: Option<String>,
+struct Details {
     /// Without the query, which may hold secrets.
     path: Option<String>,
     rules: Vec<Arc<str>>,
+    traced: Traced,
 }
 
 /// Keeps an exchange in flight.
@@ -53,31 +57,64 @@ pub struct Open(Rc<Exchange>);
 impl Open {
     /// `request` is `None` on TCP and at `accept`.
     pub fn new(caller: &Rc<Caller>, setup: &Setup, traffic: &Traffic, now: Instant) -> Open {
-        let (route, is_streaming) = setup.routes.choose(traffic);
-        let mut record = Record::open(route.clone(), worker::index(), is_streaming, now);
+        let open = Open::uncounted(caller, setup, traffic);
+        let mut record = Record::open(open.route.clone(), worker::index(), open.is_streaming, now);
         if let Some((since, _)) = caller.held_at_accept.take().filter(|(_, until)| now < *until + HANDSHAKE_TIME) {
             record.backdate(since);
         }
         caller.proxy.meter.in_flight.raise();
+        open.record.replace(Some(record));
+        open
+    }
+
+    /// For a spool's delivery, which meets the faults but keeps no caller waiting.
+    pub fn uncounted(caller: &Rc<Caller>, setup: &Setup, traffic: &Traffic) -> Open {
+        let (route, is_streaming) = setup.routes.choose(traffic);
+        let wants_details = caller.proxy.logs_exchanges || caller.proxy.tap.is_some();
         Open(Rc::new_cyclic(|weak| Exchange {
             slot: caller.exchanges.borrow_mut().insert(weak.clone()),
             caller: caller.clone(),
             code: Cell::new(Code::None),
             is_grpc: traffic.request.is_some_and(|request| crate::rule::is_grpc(&request.headers)),
             is_streaming,
+            route: route.clone(),
             lanes: RefCell::default(),
-            record: RefCell::new(Some(record)),
+            record: RefCell::default(),
             holds: Holds::default(),
             outcome: Cell::default(),
             is_corrupted: Cell::default(),
-            was_stopped: Cell::default(),
-            log: caller.proxy.logs_exchanges.then(|| Box::new(RefCell::new(LogLine::about(traffic.request)))),
+            history: Cell::default(),
+            is_open: Cell::new(true),
+            details: wants_details.then(|| Box::new(RefCell::new(Details::about(traffic.request)))),
         }))
     }
 
     /// Ends a wait that turned out not to be an exchange of its own.
     pub fn discard(self) {
-        self.record.take();
+        self.take_record();
+    }
+
+    fn take_record(&self) -> Option<Record> {
+        self.record.take().inspect(|_| self.caller.proxy.meter.in_flight.lower())
+    }
+
+    fn tell(&self, Details { path, rules, traced }: Details, began: Instant, outcome: Outcome, code: Code) {
+        if self.caller.proxy.logs_exchanges {
+            tracing::info!(
+                target: "tarpit::exchange",
+                proxy = self.caller.proxy.name,
+                client = %self.caller.peer,
+                route = self.route(),
+                method = traced.method.as_ref().map(http::Method::as_str),
+                path,
+                outcome = outcome.label(),
+                %code,
+                ms = began.elapsed().as_micros() as f64 / 1e3,
+                rules = rules.join(","),
+                "exchange"
+            );
+        }
+        self.caller.trace(|| Event::Ended { began, outcome, is_grpc: self.is_grpc, traced });
     }
 }
 
@@ -92,54 +129,51 @@ impl Deref for Open {
 impl Drop for Open {
     fn drop(&mut self) {
         self.caller.exchanges.borrow_mut().remove(self.slot);
-        self.caller.proxy.meter.in_flight.lower();
+        self.is_open.set(false);
         self.lanes.take();
-        let Some(record) = self.record.take() else { return };
+        let Some(record) = self.take_record() else { return };
         let outcome = match self.outcome.get().unwrap_or(self.caller.fate.get()) {
             Outcome::Forwarded if self.is_corrupted.get() => Outcome::Injected,
             outcome => outcome,
         };
-        if outcome == Outcome::Abandoned && !self.was_stopped.get() {
+        if outcome == Outcome::Abandoned && !self.history.get().was_stopped {
             self.caller.proxy.meter.abandoned_slow.fetch_add(1, Relaxed);
         }
         let code = if self.is_grpc && outcome == Outcome::Abandoned { GRPC_CANCELLED } else { self.code.get() };
-        if let Some(line) = self.log.as_ref().map(|line| line.take()) {
-            tracing::info!(
-                target: "tarpit::exchange",
-                proxy = self.caller.proxy.name,
-                client = %self.caller.peer,
-                route = record.route(),
-                method = line.method,
-                path = line.path,
-                outcome = outcome.label(),
-                %code,
-                ms = record.started().elapsed().as_micros() as f64 / 1e3,
-                rules = line.rules.join(","),
-                "exchange"
-            );
-        }
-        record.finish(outcome, code);
+        self.details.iter().for_each(|details| self.tell(details.take(), record.started(), outcome, code));
+        record.finish(outcome, code, self.history.get());
     }
 }
 
 impl Exchange {
     pub fn is_open(&self) -> bool {
-        self.record.borrow().is_some()
+        self.is_open.get()
     }
 
-    pub fn with_route<T>(&self, look: impl FnOnce(&str) -> T) -> T {
-        look(self.record.borrow().as_ref().map_or("", Record::route))
+    pub fn route(&self) -> &str {
+        self.route.name()
     }
 
     /// Forgets an earlier attempt's faults, and frees its worker.
     pub fn begin_attempt(&self) {
         self.lanes.take();
         self.is_corrupted.set(false);
-        self.was_stopped.set(false);
+        self.history.update(|history| History { attempts: history.attempts.saturating_add(1), ..History::default() });
     }
 
     pub fn note_timeout(&self) {
-        self.caller.proxy.meter.timed_out_slow.fetch_add((!self.was_stopped.get()).into(), Relaxed);
+        self.history.update(|history| History { timed_out: true, ..history });
+        self.caller.proxy.meter.timed_out_slow.fetch_add((!self.history.get().was_stopped).into(), Relaxed);
+    }
+
+    /// So many more bytes of the answer's body are on their way to the caller.
+    pub fn note_answered(&self, bytes: usize) {
+        self.details.iter().for_each(|details| details.borrow_mut().traced.body += bytes as u64);
+    }
+
+    fn note_stopped(&self) {
+        self.history.update(|history| History { was_stopped: true, ..history });
+        self.details.iter().for_each(|details| details.borrow_mut().traced.stopped = Some(Instant::now()));
     }
 
     pub fn reach_upstream(&self) {
@@ -151,7 +185,7 @@ impl Exchange {
     }
 
     pub fn note_fired(&self, firing: &Firing) {
-        self.log.iter().for_each(|line| line.borrow_mut().rules.push(firing.name().clone()));
+        self.details.iter().for_each(|details| details.borrow_mut().rules.push(firing.name().clone()));
     }
 
     /// The first verdict stands.
@@ -179,10 +213,10 @@ pub fn outcome_of(blame: &Blame) -> Outcome {
     }
 }
 
-impl LogLine {
-    fn about(request: Option<&Parts>) -> LogLine {
-        let (method, path) = request.map(|request| (request.method.to_string(), request.uri.path().to_owned())).unzip();
-        LogLine { method, path, rules: Vec::new() }
+impl Details {
+    fn about(request: Option<&Parts>) -> Details {
+        let (method, path) = request.map(|request| (request.method.clone(), request.uri.path().to_owned())).unzip();
+        Details { path, rules: Vec::new(), traced: Traced { method, ..Traced::default() } }
     }
 }
 
@@ -222,7 +256,9 @@ impl Holder {
             self.exchange.holds.change(before, hold);
             self.exchange.caller.holds.change(before, hold);
             self.exchange.note_cause();
-            self.exchange.was_stopped.update(|so_far| so_far || matches!(hold, Hold::Stopped(_)));
+            if matches!(hold, Hold::Stopped(_)) {
+                self.exchange.note_stopped();
+            }
             // Its task must start to watch for the caller leaving, or end a silence.
             if before == Hold::Free || [before, hold].contains(&Hold::Stopped(Scope::Connection)) {
                 self.exchange.caller.wake(running);

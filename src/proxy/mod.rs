@@ -11,6 +11,7 @@ mod exchange;
 mod http;
 mod setup;
 mod tcp;
+mod trace;
 mod upstream;
 mod worker;
 
@@ -21,6 +22,7 @@ use arc_swap::ArcSwap;
 pub use engine::{Engine, Holder, OpenConnections, Options, ProxyStatus, Readings, Refusal, RuleStatus, Terms};
 use parking_lot::Mutex;
 pub use setup::Setup;
+pub use trace::{Event, Tap, Trace};
 pub use worker::Workers;
 
 use crate::metrics::ProxyMeter;
@@ -34,6 +36,7 @@ pub struct Proxy {
     pub meter: ProxyMeter,
     setup: ArcSwap<Setup>,
     logs_exchanges: bool,
+    tap: Option<Tap>,
     warned: Mutex<Vec<(&'static str, Instant)>>,
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Report, Status, Subject, Unit};
+use super::{Finding, Report, Status, Subject, Unit};
 
 pub fn json(report: &Report) -> String {
     let rows = |subject: Subject| {
@@ -23,6 +23,11 @@ pub fn json(report: &Report) -> String {
         });
         rows.collect::<Vec<_>>()
     };
+    let findings = report.variants.iter().flat_map(|variant| {
+        variant.findings.iter().map(|Finding { kind, subject, text, evidence }| {
+            json!({ "variant": variant.name, "kind": kind, "subject": subject, "text": text, "evidence": evidence })
+        })
+    });
     let whole = json!({
         "name": report.name,
         "seed": report.seed,
@@ -31,6 +36,7 @@ pub fn json(report: &Report) -> String {
         "status": report.status,
         "verdict": report.verdict,
         "problems": report.problems,
+        "findings": findings.collect::<Vec<_>>(),
         "expectations": report.checks,
         "results": rows(Subject::Load),
         "services": rows(Subject::Service),

@@ -32,6 +32,8 @@ pub fn junit(report: &Report) -> Result<String, SerializeError> {
         status,
         &[&report.problems[..], &report.verdict].concat().join("\n"),
     ));
+    let findings = report.variants.iter().map(|variant| super::findings(&variant.name, &variant.findings));
+    suite.set_system_out(findings.collect::<String>());
     let mut whole = quick_junit::Report::new("tarpit");
     whole.add_test_suite(suite);
     whole.to_string()

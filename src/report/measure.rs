@@ -38,6 +38,7 @@ pub const MEASURES: &[(Subject, &str, Unit)] = &[
     (Subject::Load, "recovered_in", Unit::Milliseconds),
     (Subject::Service, "messages", Unit::Count),
     (Subject::Service, "rejected", Unit::Count),
+    (Subject::Service, "wasted", Unit::Count),
     (Subject::Service, "busy_peak", Unit::Count),
     (Subject::Service, "queue_peak", Unit::Count),
     (Subject::Proxy, "requests", Unit::Count),

@@ -1,5 +1,6 @@
 //! Renders plain data: for a terminal, as HTML, as JSON and as JUnit.
 
+mod card;
 mod data;
 mod html;
 mod json;
@@ -9,11 +10,12 @@ mod summary;
 mod table;
 mod terminal;
 
-pub use data::{Check, Figures, Phase, Report, Series, Status, Sweep, Variant};
-pub use html::html;
+pub use card::{Answer, Card, Probe, Question};
+pub use data::{Check, Figures, Finding, Phase, Report, Series, Status, Sweep, Variant};
+pub use html::{html, live_page};
 pub use json::json;
 pub use junit::junit;
 pub use measure::{Key, MEASURES, Subject, Unit};
 pub use summary::{GuardSummary, ProxySummary, RuleSummary, summary};
 pub use table::table;
-pub use terminal::terminal;
+pub use terminal::{findings, terminal};

@@ -1,13 +1,13 @@
 //! An experiment's report for a terminal or a log.
 
 use super::table::table;
-use super::{Report, Status, Subject, Unit};
+use super::{Finding, Report, Status, Subject, Unit};
 
 /// The figures that tell the story, for each kind of thing that has any.
 pub(super) fn tables(report: &Report) -> Vec<(Subject, Vec<Vec<String>>)> {
     let tables = [
         (Subject::Load, &["sent", "success", "timed_out", "throughput", "goodput", "mean", "p50", "p99"][..]),
-        (Subject::Service, &["messages", "rejected", "busy_peak", "queue_peak"]),
+        (Subject::Service, &["messages", "rejected", "wasted", "busy_peak", "queue_peak"]),
         (Subject::Proxy, &["requests", "stuck", "success", "in_flight_peak", "wrongly_aborted"]),
         (Subject::Watch, &["min", "max", "last"]),
     ];
@@ -48,6 +48,11 @@ pub fn terminal(report: &Report, in_colour: bool) -> String {
         text += &format!("\n{}", table(&rows, 1));
     }
 
+    for variant in &report.variants {
+        let title =
+            if report.variants.len() > 1 { format!("Findings with {}", variant.name) } else { "Findings".into() };
+        text += &findings(&paint(39, &title), &variant.findings);
+    }
     text += if report.checks.is_empty() { "" } else { "\n" };
     for check in &report.checks {
         let mark = paint(colour(check.status), ["ok     ", "FAILED ", "NO DATA"][check.status as usize]);
@@ -60,6 +65,17 @@ pub fn terminal(report: &Report, in_colour: bool) -> String {
         text += &format!("{}\n", paint(colour(report.status), last));
     }
     text
+}
+
+/// Nothing at all if there are none.
+pub fn findings(title: &str, findings: &[Finding]) -> String {
+    let items: String = findings.iter().map(|finding| paragraph(&finding.text)).collect();
+    if items.is_empty() { items } else { format!("\n{title}\n{items}") }
+}
+
+/// An item of a list. It stays on one line, for grep, and a terminal wraps it.
+pub(super) fn paragraph(text: &str) -> String {
+    format!("- {}\n", text.replace(char::is_control, " "))
 }
 
 /// Leaves the phase and the name out of a row where they are those of the row above.

@@ -45,6 +45,10 @@ impl Armed {
         self.matched.load(Relaxed).max(self.switch.fired())
     }
 
+    pub fn since(&self) -> Instant {
+        self.timetable.armed
+    }
+
     pub fn is_open(&self, now: Instant) -> bool {
         self.timetable.window(now).is_some()
     }

@@ -23,7 +23,7 @@ pub struct Schedule {
 
 /// A schedule tied to the moment of arming. Times are nanoseconds from then, and may be negative.
 pub struct Timetable {
-    armed: Instant,
+    pub armed: Instant,
     first_opening: i128,
     length: Option<i128>,
     repeat: Option<i128>,

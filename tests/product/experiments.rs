@@ -20,7 +20,7 @@ pub fn start(text: &str, flags: &[&str]) -> Tarpit {
 pub struct Ran {
     pub status: i32,
     pub out: String,
-    json: Value,
+    pub json: Value,
     tarpit: Tarpit,
 }
 

@@ -4,6 +4,7 @@ mod cli;
 mod control;
 mod docs;
 mod experiments;
+mod findings;
 mod guards;
 mod http2;
 mod http_faults;

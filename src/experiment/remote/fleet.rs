@@ -20,7 +20,7 @@ use crate::admin::{ApiError, Token};
 use crate::experiment::sampler::TICK;
 use crate::experiment::target::{Addresses, Target};
 use crate::net::Instant;
-use crate::report::Key;
+use crate::report::{Finding, Key};
 use crate::units::Time;
 
 const DNS_INTERVAL: Duration = Duration::from_secs(2);
@@ -33,6 +33,7 @@ pub struct News {
     /// Each sidecar's latest phase, peak of calls in flight, and number of stuck ones.
     pub levels: BTreeMap<SocketAddr, (usize, u64, u64)>,
     pub notes: Vec<String>,
+    pub findings: Vec<Finding>,
     /// What makes the run invalid.
     pub problems: Vec<String>,
     /// A sidecar has refused to go on, as it does once someone has cleared it.
@@ -152,7 +153,9 @@ impl Shared {
             let (phase, body) = orders.borrow_and_update().clone();
             let (asked, steered) =
                 (Instant::now(), sidecar.steer((!is_over).then_some(&body), &self.remote.name).await);
+            let findings = if is_over && steered.is_ok() { sidecar.findings().await } else { Vec::new() };
             let news = &mut *self.news.borrow_mut();
+            news.findings.extend(findings);
             match steered {
                 // The readings are from just before these orders, so they belong to the phase before.
                 Ok(growth) => {

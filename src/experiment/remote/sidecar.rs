@@ -7,19 +7,19 @@ use http::Method;
 use serde_json::Value;
 
 use super::Remote;
-use crate::admin::{ApiClient, ApiError, Token, path_of};
+use crate::admin::{ApiClient, ApiError, Overview, Token, path_of};
 use crate::experiment::target::Target;
 use crate::net::client::Client;
 use crate::net::{Endpoint, Instant};
 use crate::proxy::{ProxyStatus, Readings};
-use crate::report::{Key, Subject};
+use crate::report::{Finding, Key, Subject};
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Sidecar {
     pub address: SocketAddr,
     client: ApiClient,
-    proxy_path: String,
+    proxy: String,
     lease_path: String,
     last: Option<Readings>,
     /// Since when it has not had the current orders confirmed, and why.
@@ -41,7 +41,7 @@ impl Sidecar {
         Sidecar {
             address,
             client: ApiClient { client, token, address: address.to_string(), patience: PATIENCE },
-            proxy_path: path_of(&["proxies", &remote.proxy]),
+            proxy: remote.proxy.clone(),
             lease_path: path_of(&["proxies", &remote.proxy, "leases", holder]),
             last: None,
             unreachable: None,
@@ -53,7 +53,7 @@ impl Sidecar {
         for body in orders {
             self.client.call::<()>(Method::PUT, &format!("{}?dry_run=true", self.lease_path), Some(body)).await?;
         }
-        let status: ProxyStatus = self.client.call(Method::GET, &self.proxy_path, None).await?;
+        let status: ProxyStatus = self.client.call(Method::GET, &path_of(&["proxies", &self.proxy]), None).await?;
         Ok(status.rules.into_iter().map(|rule| rule.name).collect())
     }
 
@@ -71,6 +71,15 @@ impl Sidecar {
         let in_flight_peak = if self.last.is_some() { now.in_flight_peak } else { 0 };
         let stuck = self.last.insert(now).stuck;
         Ok(Growth { counts: growth, in_flight_peak, stuck, has_restarted })
+    }
+
+    /// Its own, about this proxy, since the last phase that armed a rule. An older tarpit has none.
+    pub async fn findings(&self) -> Vec<Finding> {
+        let all = self.client.call(Method::GET, &path_of(&["proxies"]), None).await;
+        let own = all.map(|all: Overview| all.findings).unwrap_or_default().into_iter();
+        own.filter(|finding| finding.subject == self.proxy)
+            .map(|finding| Finding { text: format!("At the sidecar {}: {}", self.address, finding.text), ..finding })
+            .collect()
     }
 
     pub fn instance(&self) -> Option<u32> {

@@ -13,7 +13,7 @@ use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 use tokio::sync::oneshot;
 
-use super::server::Site;
+use super::server::{Running, Site};
 use super::{Calls, Handling, Step};
 use crate::net::{Instant, timer};
 use crate::pool::{Place, Worker};
@@ -64,7 +64,9 @@ impl Job {
         self.worker = Some(place.worker().await);
         let result = self.follow(self.service, route, true).await;
         match (self.caller, self.body, result) {
-            (Some(caller), _, result) => drop(caller.send(bare(result.err().unwrap_or(StatusCode::OK)))),
+            (Some(caller), _, result) => {
+                answer(caller, bare(result.err().unwrap_or(StatusCode::OK)), &self.site.running[self.service])
+            }
             (_, Some(body), Err(_)) => body.abort("a later step failed"),
             _ => {}
         }
@@ -170,9 +172,9 @@ impl Job {
         if let Some(caller) = self.caller.take() {
             let (sender, body) = Channel::new(1);
             self.body = Some(sender);
-            let mut answer = bare(status).map(|_| Either::Right(body));
-            answer.headers_mut().insert(MESSAGES, 1.into());
-            let _ = caller.send(answer);
+            let mut head = bare(status).map(|_| Either::Right(body));
+            head.headers_mut().insert(MESSAGES, 1.into());
+            answer(caller, head, &self.site.running[self.service]);
         }
         for chunk in 0..chunks {
             pause(if chunk == 0 { Duration::ZERO } else { gap }).await;
@@ -187,6 +189,10 @@ impl Job {
             }
         }
     }
+}
+
+fn answer(caller: oneshot::Sender<Answer>, answer: Answer, service: &Running) {
+    service.wasted.fetch_add(caller.send(answer).is_err().into(), Relaxed);
 }
 
 async fn pause(time: Duration) {

@@ -1,10 +1,12 @@
 //! Stand-in services: real HTTP servers on loopback, with a bounded pool of workers and routes made of steps.
 
+mod graph;
 mod job;
 mod server;
 
 use std::time::Duration;
 
+pub use graph::{callees, trace_calls};
 use http::StatusCode;
 pub use server::{Running, serve};
 

@@ -12,6 +12,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 
@@ -19,7 +20,7 @@ use super::Service;
 use super::job::{Answer, DEPTH, Job, bare};
 use crate::experiment::target::Addresses;
 use crate::net::client::Client;
-use crate::net::{Listener, Port};
+use crate::net::{Instant, Listener, Port};
 use crate::pool::Pool;
 
 /// Calls may run in a circle, and one that frees its worker would otherwise do so without end.
@@ -31,11 +32,16 @@ pub struct Running {
     /// Requests and asynchronous replies that it has taken on.
     pub messages: AtomicU64,
     pub rejected: AtomicU64,
+    /// Requests that it finished after their caller had left.
+    pub wasted: AtomicU64,
+    /// Since when every new request has found all workers taken.
+    pub full_since: Mutex<Option<Instant>>,
 }
 
 impl Running {
     pub fn new(service: &Service) -> Arc<Running> {
-        Arc::new(Running { pool: Pool::new(service.workers, service.queue), messages: 0.into(), rejected: 0.into() })
+        let (messages, rejected, wasted, full_since) = Default::default();
+        Arc::new(Running { pool: Pool::new(service.workers, service.queue), messages, rejected, wasted, full_since })
     }
 }
 
@@ -92,6 +98,8 @@ async fn answer(site: Rc<Site>, service: usize, request: Request<Incoming>) -> R
         return Ok(bare(StatusCode::LOOP_DETECTED));
     }
     let running = &site.running[service];
+    let full_since = running.pool.is_full().then(|| running.full_since.lock().unwrap_or_else(Instant::now));
+    *running.full_since.lock() = full_since;
     let Some(place) = running.pool.admit() else {
         running.rejected.fetch_add(1, Relaxed);
         return Ok(bare(StatusCode::SERVICE_UNAVAILABLE));

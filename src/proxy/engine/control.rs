@@ -82,7 +82,8 @@ impl Engine {
         let mut state = self.lock_for_change().await?;
         let seed = self.seed(state.seed);
         let running = state.running(proxy)?;
-        let expires = terms.length.map(|length| Instant::now() + length);
+        let now = Instant::now();
+        let expires = terms.length.map(|length| now + length);
         if let Some(revoked) = running.leases.iter_mut().find(|lease| lease.holder == terms.holder && lease.is_revoked)
         {
             revoked.expires = expires;
@@ -110,6 +111,7 @@ impl Engine {
         let readings = self.readings(running, old.iter().chain([&lease]));
         running.leases.insert(place.unwrap_or(running.leases.len()), lease);
         running.refresh(&self.workers, source).await;
+        self.note_trial(running.has_armed_since(now));
         self.next_expiry.send_if_modified(|next| {
             let sooner = next.iter().chain(&expires).min().copied();
             std::mem::replace(next, sooner) != sooner

@@ -21,9 +21,9 @@ use running::Running;
 pub use status::{ProxyStatus, Readings, RuleStatus};
 use tokio::sync::{Mutex, watch};
 
-use super::Proxy;
 use super::caller::Notice;
 use super::worker::Workers;
+use super::{Proxy, Tap};
 use crate::config::{Config, ProxyConfig};
 use crate::metrics::{InForce, Metrics};
 use crate::net::Instant;
@@ -37,6 +37,10 @@ pub struct Options {
     /// Wins over the files' seed.
     pub seed: Option<u64>,
     pub log_exchanges: bool,
+    /// Told of all that callers do.
+    pub tap: Option<Tap>,
+    /// Evidence starts afresh whenever a rule is armed, so that it is about the latest trial.
+    pub forgets_old_trouble: bool,
     /// Where `tls: auto` keeps its authority.
     pub state_folder: Option<PathBuf>,
 }
@@ -130,7 +134,7 @@ impl Engine {
     /// Makes `config` all that files and flags define. What it leaves unchanged, or the API made, is not touched.
     pub async fn apply(&self, config: Config) -> Result<(), Refusal> {
         let mut state = self.lock_for_change().await?;
-        let seed = self.seed(config.seed);
+        let (seed, began) = (self.seed(config.seed), Instant::now());
         let configured = state.by_name.iter().filter(|(_, running)| &*running.source == CONFIGURATION);
         let replaced = configured.map(|(name, _)| name.clone()).collect();
         self.replace(&mut state, replaced, config.proxies, seed, CONFIGURATION).await?;
@@ -138,6 +142,7 @@ impl Engine {
             tracing::info!(seed, "repeat this run's random choices with --seed {seed}");
         }
         self.metrics.set_config_hash(&config.hash);
+        self.note_trial(state.by_name.values().any(|running| running.has_armed_since(began)));
         Ok(())
     }
 
@@ -211,6 +216,12 @@ impl Engine {
             tracing::info!(proxy, source, "removed");
         }
         Ok(())
+    }
+
+    fn note_trial(&self, is_new: bool) {
+        if is_new && self.options.forgets_old_trouble {
+            self.metrics.forget_trouble();
+        }
     }
 
     async fn cut_connections(&self, proxy: &Arc<Proxy>) {

@@ -12,7 +12,7 @@ use super::lease::Lease;
 use crate::config::ProxyConfig;
 use crate::fault::{Outage, Step};
 use crate::guard::Posted;
-use crate::net;
+use crate::net::{self, Instant};
 use crate::proxy::caller::{self, Notice};
 use crate::proxy::door::Door;
 use crate::proxy::setup::Routes;
@@ -56,6 +56,7 @@ impl Running {
             meter,
             setup: ArcSwap::from_pointee(setup),
             logs_exchanges,
+            tap: engine.options.tap.clone(),
             warned: Default::default(),
         });
         let (door, own_rules, own_guards, cleared, text, leases) = Default::default();
@@ -124,6 +125,10 @@ impl Running {
         let address = self.door.insert(Door::open(super::doors::bind(before.address)?, workers)).address;
         self.put_in_force(Setup { address, ..Setup::clone(&before) }, true, workers, "").await;
         Ok(())
+    }
+
+    pub fn has_armed_since(&self, time: Instant) -> bool {
+        self.proxy.setup().rules.all().iter().any(|armed| armed.since() >= time)
     }
 
     pub fn has_own_rule(&self, name: &str) -> bool {

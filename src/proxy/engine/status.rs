@@ -24,7 +24,16 @@ pub struct ProxyStatus {
     pub source: String,
     pub connections_open: i64,
     pub in_flight: u64,
+    /// In flight for over a second.
+    #[serde(default)]
+    pub stuck: u64,
     pub oldest_in_flight_seconds: f64,
+    /// Of all exchanges that have ended, as their callers saw them.
+    #[serde(default)]
+    pub latency: Sum,
+    /// Of those that were sent upstream, without injected time.
+    #[serde(default)]
+    pub upstream_latency: Sum,
     /// Exchanges that have ended, by outcome.
     pub requests: BTreeMap<String, u64>,
     pub rules: Vec<RuleStatus>,
@@ -32,6 +41,12 @@ pub struct ProxyStatus {
     /// Each lease's holder and note.
     #[serde(skip)]
     pub notes: Vec<(Holder, Value)>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Sum {
+    count: u64,
+    seconds: f64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -126,6 +141,9 @@ impl Engine {
             source: running.source.to_string(),
             connections_open: proxy.meter.connections.get(),
             in_flight: totals.in_flight,
+            stuck: totals.stuck,
+            latency: Sum { count: totals.caller.0, seconds: totals.caller.1 },
+            upstream_latency: Sum { count: totals.upstream.0, seconds: totals.upstream.1 },
             oldest_in_flight_seconds: totals.oldest.as_millis() as f64 / 1e3,
             requests: Outcome::ALL
                 .map(|outcome| (outcome.label().to_owned(), totals.by_outcome.get(&outcome).copied().unwrap_or(0)))

@@ -37,7 +37,7 @@ pub async fn answer(
     let open =
         Open::new(caller, &caller.proxy.setup.load(), &Traffic::request(caller.peer.ip(), &head), Instant::now());
     let is_head = head.method == Method::HEAD;
-    let result = Attempts { upstreams, exchange: &open, interim }.guarded(head, body).await;
+    let result = Attempts { upstreams, exchange: &open, interim, client: caller.peer.ip() }.guarded(head, body).await;
     let (mut response, outcome) = match result {
         Ok(response) => (response, Outcome::Forwarded),
         Err(Break { ending: Ending::Respond(reply), blame }) => {
@@ -93,7 +93,7 @@ impl Source for Answer {
             item => item,
         };
         match &item {
-            Item::Head | Item::Data(_) => {}
+            Item::Head | Item::Data(_) => self.open.note_answered(item.size()),
             Item::Broken(broken) => self.open.settle(outcome_of(&broken.blame)),
             Item::End => self.open.settle(self.outcome),
             Item::Trailers(trailers) => {

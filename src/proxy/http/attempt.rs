@@ -1,5 +1,6 @@
 //! One try at a request: the draw, the request's faults, the upstream, and the response's faults.
 
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::task::Waker;
 
@@ -21,6 +22,7 @@ pub struct Attempts<'a> {
     pub upstreams: &'a Rc<Upstreams>,
     pub exchange: &'a Rc<Exchange>,
     pub interim: Interim<'a>,
+    pub client: IpAddr,
 }
 
 impl Next for Attempts<'_> {
@@ -48,7 +50,7 @@ impl Attempts<'_> {
         let Some(guards) = guards else {
             return self.make(head, body).await;
         };
-        let chain = self.with_traffic(&head, |traffic| Chain::new(&guards, traffic, self));
+        let chain = Chain::new(&guards, &self.traffic(&head), self);
         chain.call(head, body).await
     }
 
@@ -83,12 +85,11 @@ impl Attempts<'_> {
     fn draw(&self, head: &Parts) -> Plan {
         match &self.exchange.caller.proxy.setup.load().rules {
             rules if rules.all().is_empty() => Plan::default(),
-            rules => self.with_traffic(head, |traffic| rules.for_request(traffic, Instant::now())),
+            rules => rules.for_request(&self.traffic(head), Instant::now()),
         }
     }
 
-    fn with_traffic<T>(&self, head: &Parts, look: impl FnOnce(&Traffic) -> T) -> T {
-        let traffic = Traffic::request(self.exchange.caller.peer.ip(), head);
-        self.exchange.with_route(|route| look(&traffic.on_route(route)))
+    fn traffic<'a>(&'a self, head: &'a Parts) -> Traffic<'a> {
+        Traffic::request(self.client, head).on_route(self.exchange.route())
     }
 }

@@ -9,9 +9,7 @@ mod h2;
 mod translate;
 mod upstreams;
 
-use std::rc::Rc;
-
-use super::caller::Caller;
+use super::connection::Connection;
 use crate::net::End;
 
 /// Of a message head, in either version and from either side.
@@ -23,10 +21,10 @@ const GARBAGE: &[u8] = b"\xff\xff\xff\x00\x00tarpit: this is not HTTP\r\n\r\n";
 /// Takes a 1xx response on its way to the caller.
 type Interim<'a> = &'a dyn Fn(http::Response<()>);
 
-pub async fn serve(caller: &Rc<Caller>) -> End {
-    match caller.begins_with(HTTP2_PREFACE).await {
-        Some(true) => Box::pin(h2::serve(caller)).await,
-        Some(false) => Box::pin(h1::serve(caller)).await,
+pub async fn serve(connection: &Connection) -> End {
+    match connection.begins_with(HTTP2_PREFACE).await {
+        Some(true) => Box::pin(h2::serve(connection)).await,
+        Some(false) => Box::pin(h1::serve(connection)).await,
         None => End::Fin,
     }
 }

@@ -5,7 +5,6 @@ mod turns;
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -13,7 +12,7 @@ use pipe::{Ends, Pipe};
 use tokio::time::{Sleep, sleep};
 use turns::Turns;
 
-use super::caller::Caller;
+use super::connection::Connection;
 use super::upstream;
 use crate::fault::{Blame, Break, Ending, Hold, Lane, Scope};
 use crate::net::timer::Alarm;
@@ -31,10 +30,10 @@ pub enum Side {
     Response,
 }
 
-pub async fn serve(caller: &Rc<Caller>) -> End {
-    let mut turns = Turns::new(caller);
-    match Box::pin(dial(caller, &mut turns)).await {
-        Ok(upstream) => relay(caller, upstream, turns).await,
+pub async fn serve(connection: &Connection) -> End {
+    let mut turns = Turns::new(&connection.caller);
+    match Box::pin(dial(connection, &mut turns)).await {
+        Ok(upstream) => relay(connection, upstream, turns).await,
         Err(broken) => {
             turns.fail_to_start(&broken);
             End::Reset
@@ -43,12 +42,12 @@ pub async fn serve(caller: &Rc<Caller>) -> End {
 }
 
 /// Relays an upgraded connection through the faults that fired on its handshake.
-pub async fn tunnel(caller: &Rc<Caller>, upstream: Socket, lanes: [Lane; 2]) -> End {
-    relay(caller, upstream, Turns::without_rules(caller, lanes)).await
+pub async fn tunnel(connection: &Connection, upstream: Socket, lanes: [Lane; 2]) -> End {
+    relay(connection, upstream, Turns::without_rules(&connection.caller, lanes)).await
 }
 
-async fn dial(caller: &Caller, turns: &mut Turns) -> Result<Socket, Break> {
-    let (upstream, agreed) = (caller.proxy.setup.load().upstream.clone(), caller.socket.protocol());
+async fn dial(Connection { caller, socket }: &Connection, turns: &mut Turns) -> Result<Socket, Break> {
+    let (upstream, agreed) = (caller.proxy.setup.load().upstream.clone(), socket.protocol());
     let offer: Vec<&[u8]> = agreed.iter().map(Vec::as_slice).collect();
     let offers = [&offer[..]];
     let mut connect = std::pin::pin!(upstream.connect(&caller.proxy, &offers));
@@ -56,9 +55,9 @@ async fn dial(caller: &Caller, turns: &mut Turns) -> Result<Socket, Break> {
     poll_fn(|cx| {
         let connected = connect.as_mut().poll(cx);
         if connected.is_pending() {
-            let had_spoken = caller.socket.has_unread();
-            let gone = caller.socket.poll_gone(cx);
-            if !had_spoken && caller.socket.has_unread() {
+            let had_spoken = socket.has_unread();
+            let gone = socket.poll_gone(cx);
+            if !had_spoken && socket.has_unread() {
                 turns.note_read(Side::Request);
             }
             if gone == Poll::Ready(End::Fin) && turns.note_caller_fin() {
@@ -75,8 +74,8 @@ async fn dial(caller: &Caller, turns: &mut Turns) -> Result<Socket, Break> {
     .await
 }
 
-async fn relay(caller: &Caller, upstream: Socket, turns: Turns) -> End {
-    let mut relay = Relay { caller, upstream, pipes: Default::default(), turns, quiet_until: None };
+async fn relay(connection: &Connection, upstream: Socket, turns: Turns) -> End {
+    let mut relay = Relay { connection, upstream, pipes: Default::default(), turns, quiet_until: None };
     let result = poll_fn(|cx| relay.poll(cx)).await;
     let Relay { upstream, mut turns, .. } = relay;
     let Err(broken) = result else { return End::Fin };
@@ -91,7 +90,7 @@ async fn relay(caller: &Caller, upstream: Socket, turns: Turns) -> End {
 }
 
 struct Relay<'a> {
-    caller: &'a Caller,
+    connection: &'a Connection,
     upstream: Socket,
     pipes: [Pipe; 2],
     turns: Turns,
@@ -101,13 +100,13 @@ struct Relay<'a> {
 impl Relay<'_> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Break>> {
         self.turns.notice_new_rules();
-        let (caller, [request, response]) = (&self.caller.socket, &mut self.pipes);
+        let (caller, [request, response]) = (&self.connection.socket, &mut self.pipes);
         let sent = request.poll(
             cx,
             &Ends { side: Side::Request, from: caller, to: &self.upstream, on_reset: &|| left(End::Reset) },
             &mut self.turns,
         )?;
-        let lost = || upstream::loss(&self.caller.proxy, &self.upstream, Scope::Connection);
+        let lost = || upstream::loss(&self.connection.caller.proxy, &self.upstream, Scope::Connection);
         let received = response.poll(
             cx,
             &Ends { side: Side::Response, from: &self.upstream, to: caller, on_reset: &lost },
@@ -144,15 +143,15 @@ impl Relay<'_> {
             Poll::Ready(end) => return Poll::Ready(Err(left(end))),
             Poll::Pending => {}
         }
-        if self.caller.is_draining() { self.poll_quiet(cx).map(Ok) } else { Poll::Pending }
+        if self.connection.caller.is_draining() { self.poll_quiet(cx).map(Ok) } else { Poll::Pending }
     }
 
     fn poll_quiet(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let has_moved = self.pipes.iter_mut().map(Pipe::take_activity).filter(|moved| *moved).count() > 0;
-        if has_moved || !self.caller.is_idle() || self.pipes.iter().any(Pipe::is_blocked) {
+        if has_moved || !self.connection.caller.is_idle() || self.pipes.iter().any(Pipe::is_blocked) {
             self.quiet_until = None;
         }
-        match self.caller.is_idle() {
+        match self.connection.caller.is_idle() {
             true => self.quiet_until.get_or_insert_with(|| Box::pin(sleep(QUIET))).as_mut().poll(cx),
             false => Poll::Pending,
         }

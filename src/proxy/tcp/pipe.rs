@@ -123,6 +123,7 @@ impl Pipe {
             (Err(_), _) => Item::Broken((ends.on_reset)()),
             (Ok(()), []) => Item::End,
             (Ok(()), data) => {
+                turns.trace_bytes(ends.side, data);
                 if turns.note_read(ends.side) {
                     self.inbox = Some(Item::Data(Bytes::copy_from_slice(data)));
                 } else {
@@ -132,6 +133,9 @@ impl Pipe {
                 return Poll::Ready(());
             }
         };
+        if ends.side == Side::Response {
+            turns.trace_bytes(ends.side, &[]);
+        }
         (self.inbox, self.phase) = (Some(last), Phase::Emptying);
         Poll::Ready(())
     }

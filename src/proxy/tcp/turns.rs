@@ -14,6 +14,7 @@ use crate::net::timer::Alarm;
 use crate::proxy::Setup;
 use crate::proxy::caller::Caller;
 use crate::proxy::exchange::{Holder, Open, outcome_of};
+use crate::proxy::trace::Event;
 use crate::rule::{Drawn, Traffic};
 
 /// A FIN this soon after the caller's bytes is a half-close or a goodbye. A later one is a caller who stopped waiting.
@@ -82,6 +83,13 @@ impl Turns {
             }
         }
         !self.lanes[side as usize].is_clear()
+    }
+
+    pub fn trace_bytes(&self, side: Side, data: &[u8]) {
+        self.caller.trace(|| match side {
+            Side::Request => Event::Sent { bytes: data.len() as u64, begins_tls: data.starts_with(b"\x16\x03") },
+            Side::Response => Event::Received { bytes: data.len() as u64 },
+        });
     }
 
     pub fn poll_lane(&mut self, cx: &mut Context<'_>, side: Side, inbox: &mut Option<Item>) -> Poll<Item> {

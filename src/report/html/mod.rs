@@ -1,6 +1,6 @@
-//! The report as one page that works offline. The data goes in as JSON, and `report.js` builds the page from it.
+//! The report and the live page, each one file that loads nothing else. A script builds the page from JSON.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Report;
 use super::terminal::tables;
@@ -10,7 +10,8 @@ pub fn html(report: &Report) -> String {
         let phases = variant.phases.iter().map(|phase| {
             json!({ "name": phase.name, "start": phase.start, "end": phase.end, "faults": phase.faults, "guards": phase.guards })
         });
-        json!({ "name": variant.name, "phases": phases.collect::<Vec<_>>(), "times": variant.times, "series": variant.series })
+        json!({ "name": variant.name, "phases": phases.collect::<Vec<_>>(), "times": variant.times, "series": variant.series,
+            "findings": variant.findings })
     });
     let data = json!({
         "name": report.name,
@@ -25,13 +26,23 @@ pub fn html(report: &Report) -> String {
         "tables": tables(report),
         "variants": variants.collect::<Vec<_>>(),
     });
+    page(&data, include_str!("report.js"))
+}
+
+/// It gets its data from the API, so it holds nothing that a token would have to protect.
+pub fn live_page() -> String {
+    page(&Value::Null, include_str!("live.js"))
+}
+
+fn page(data: &Value, script: &str) -> String {
     format!(
         include_str!("page.html"),
-        styles = [include_str!("vendor/uPlot.min.css"), include_str!("report.css")].join("\n"),
+        styles = [include_str!("vendor/uPlot.min.css"), include_str!("page.css")].join("\n"),
         // Without a `<`, no text of the user's can end the element.
         data = data.to_string().replace('<', "\\u003c"),
         licence = include_str!("vendor/uPlot.LICENSE"),
         library = include_str!("vendor/uPlot.iife.min.js"),
-        script = include_str!("report.js"),
+        charts = include_str!("charts.js"),
+        script = script,
     )
 }

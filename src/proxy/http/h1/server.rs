@@ -18,7 +18,7 @@ use super::body::{Outgoing, encode, poll_incoming};
 use super::wire::{Io, Wire};
 use crate::fault::{Blame, Body, Break, Ending, Hold, Item, Lane, Reply, Source};
 use crate::net::End;
-use crate::proxy::caller::Caller;
+use crate::proxy::connection::Connection;
 use crate::proxy::http::answer::{Answer, answer};
 use crate::proxy::http::upstreams::Upstreams;
 use crate::proxy::http::{GARBAGE, MAX_HEAD_SIZE};
@@ -32,9 +32,10 @@ struct Session {
     tunnel_lanes: Cell<Option<Box<[Lane; 2]>>>,
 }
 
-pub async fn serve(caller: &Rc<Caller>) -> End {
+pub async fn serve(accepted: &Connection) -> End {
+    let Connection { caller, socket } = accepted;
     let session = &Session {
-        wire: Wire::new(caller.socket.clone(), false),
+        wire: Wire::new(socket.clone(), false),
         upstreams: Upstreams::new(caller, false),
         upload: Rc::default(),
         tunnel_lanes: Cell::default(),
@@ -84,14 +85,14 @@ pub async fn serve(caller: &Rc<Caller>) -> End {
     if matches!(ending, Some(Ending::Garbage)) {
         session.wire.insert(GARBAGE);
     }
-    if caller.socket.peer_end().is_none() {
+    if socket.peer_end().is_none() {
         let _ = poll_fn(|cx| session.wire.poll_send_inserted(cx)).await;
     }
     match (ending, session.upstreams.tunnel.take().zip(session.tunnel_lanes.take())) {
         (Some(ending), _) => ending.end(),
         (None, Some((upstream, lanes))) => {
-            caller.socket.unread(&{ unread });
-            Box::pin(tcp::tunnel(caller, upstream, *lanes)).await
+            socket.unread(&{ unread });
+            Box::pin(tcp::tunnel(accepted, upstream, *lanes)).await
         }
         (None, None) => closing.unwrap_or(End::Fin),
     }

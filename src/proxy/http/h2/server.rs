@@ -19,7 +19,7 @@ use super::shared::{BASE_WINDOW, Shared};
 use super::{DATA_FRAME_BUDGET, MAX_STREAMS, body};
 use crate::fault::{Blame, Body, Break, Ending, Hold, Scope, Source};
 use crate::net::{End, Socket};
-use crate::proxy::caller::Caller;
+use crate::proxy::connection;
 use crate::proxy::exchange::outcome_of;
 use crate::proxy::http::answer::{Answer, answer};
 use crate::proxy::http::upstreams::Upstreams;
@@ -35,7 +35,7 @@ struct Session {
     fatal: Cell<Option<Break>>,
 }
 
-pub async fn serve(caller: &Rc<Caller>) -> End {
+pub async fn serve(connection::Connection { caller, socket }: &connection::Connection) -> End {
     let handshake = Builder::new()
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(BASE_WINDOW)
@@ -45,10 +45,10 @@ pub async fn serve(caller: &Rc<Caller>) -> End {
         .max_pending_accept_reset_streams(MAX_STREAMS as usize)
         .max_local_error_reset_streams(None)
         .data_frame_budget(DATA_FRAME_BUDGET)
-        .handshake(caller.socket.clone());
+        .handshake(socket.clone());
     let Ok(mut connection) = Box::pin(handshake).await else { return End::Fin };
     let session = Session {
-        shared: Shared::new(caller.socket.clone()),
+        shared: Shared::new(socket.clone()),
         upstreams: Upstreams::new(caller, true),
         fatal: Cell::default(),
     };
@@ -58,7 +58,7 @@ pub async fn serve(caller: &Rc<Caller>) -> End {
         return End::Fin;
     }
     if matches!(fatal.ending, Ending::Garbage) {
-        let _ = caller.socket.clone().write_all(GARBAGE).await;
+        let _ = socket.clone().write_all(GARBAGE).await;
     }
     fatal.ending.end()
 }
@@ -87,7 +87,7 @@ impl Session {
                 }
                 let is_hung = caller.holds.worst() == Hold::Stopped(Scope::Connection);
                 if is_hung && is_silent {
-                    return caller.socket.poll_gone(cx).map(|_| None);
+                    return self.shared.socket.poll_gone(cx).map(|_| None);
                 }
                 if caller.is_draining() && !std::mem::replace(&mut is_closing, true) {
                     connection.graceful_shutdown();

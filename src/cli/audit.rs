@@ -1,0 +1,70 @@
+//! `tarpit audit`
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+
+use super::common::{self, TakenAdminPort, check_writable, write_whole};
+use super::signals::interruption;
+use super::{Exit, print};
+use crate::experiment::Audit;
+use crate::proxy::Options;
+use crate::units;
+
+/// Events that may come between two looks at them.
+const BACKLOG: usize = 65_536;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  tarpit audit --listen 8081 --upstream localhost:8080 -- curl -f http://localhost:8081/"
+)]
+pub struct Args {
+    /// Where the caller connects in place of its dependency; a bare port means loopback
+    #[arg(long, value_name = "ADDR")]
+    listen: String,
+    /// The dependency: HOST:PORT, or a URL with http, https, h2c, tcp or tls
+    #[arg(long, value_name = "URL")]
+    upstream: String,
+    /// The caller speaks TLS: end it here, with a certificate whose CA is in $TARPIT_CA
+    #[arg(long)]
+    tls: bool,
+    /// The longest that each fault lasts
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = units::period)]
+    wait: Duration,
+    /// Write the report card as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Makes one call, or has a service make one, and exits 0 if that succeeded
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    common: common::Args,
+}
+
+pub async fn audit(args: Args) -> Exit {
+    let _log = args.common.logging.start(LevelFilter::WARN);
+    args.json.as_deref().map(check_writable).transpose()?;
+    let (interrupted, (tap, traces)) = (interruption()?, tokio::sync::mpsc::channel(BACKLOG));
+    let process =
+        args.common.start(TakenAdminPort::PickAnother, Options { tap: Some(tap), ..Options::default() }).await?;
+    let audit = Audit {
+        engine: process.engine(),
+        listen: &args.listen,
+        upstream: &args.upstream,
+        tls: args.tls,
+        wait: args.wait,
+        command: &args.command,
+        on_listening: &|| process.announce(),
+        on_probe: &|question, rule| drop(writeln!(std::io::stderr(), "Probing {} with `{rule}`", question.name())),
+    };
+    let card = tokio::select! {
+        card = audit.run(traces) => card?,
+        () = interrupted => return Err("interrupted, so there is no report card".into()),
+    };
+    print(&format!("\n{}", card.terminal()));
+    args.json.map(|path| write_whole(&path, card.json().as_bytes())).transpose()?;
+    Ok(0)
+}

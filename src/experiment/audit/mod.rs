@@ -1,0 +1,92 @@
+//! Which timers and retries a caller really has: its command runs once healthy, and then once under each fault.
+
+mod probes;
+mod reading;
+mod stage;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use probes::{Plan, Shape};
+use stage::Stage;
+use tokio::sync::mpsc::Receiver;
+
+use crate::proxy::{Engine, Trace};
+use crate::report::{Answer, Card, Probe, Question};
+
+const QUESTIONS_AFTER_TIMERS: [Question; 4] =
+    [Question::Reset, Question::Unavailable, Question::LostReply, Question::Truncated];
+
+type Failure = Box<dyn std::error::Error>;
+
+pub struct Audit<'a> {
+    pub engine: &'a Engine,
+    pub listen: &'a str,
+    pub upstream: &'a str,
+    /// The proxy ends TLS, with an automatic certificate.
+    pub tls: bool,
+    /// The longest that one fault lasts.
+    pub wait: Duration,
+    pub command: &'a [OsString],
+    /// Called once the proxy listens. Returns variables for the command.
+    pub on_listening: &'a dyn Fn() -> Result<Vec<(String, String)>, String>,
+    pub on_probe: &'a dyn Fn(Question, &str),
+}
+
+impl Audit<'_> {
+    /// `traces` is the other end of the engine's tap.
+    pub async fn run(&self, traces: Receiver<Trace>) -> Result<Card, Failure> {
+        let mut stage = Stage::open(self, traces).await?;
+        let shape = Shape::of(&stage.run_healthy().await?, self.tls);
+        let mut card = Card::default();
+        if shape.calls > 1 && shape.tcp.is_none() {
+            card.notes.push(format!(
+                "The command made {} calls when healthy. The figures are about the first, and any that it makes in \
+                 spite of a failure count as attempts.",
+                shape.calls
+            ));
+        }
+        let mut fails_with_its_call = true;
+        for question in Question::TIMERS.into_iter().chain(QUESTIONS_AFTER_TIMERS) {
+            let plan = match shape.plan(question, &card, self.wait) {
+                Ok(_) if question == Question::Truncated && !fails_with_its_call => {
+                    Err("the command exits 0 even when its call fails, so its status says nothing")
+                }
+                plan => plan,
+            };
+            let probe = match plan {
+                Ok(plan) => self.probe(&mut stage, &shape, plan, &mut card, &mut fails_with_its_call).await?,
+                Err(why) => Probe {
+                    question,
+                    rule: None,
+                    answer: Answer::Skipped(why.into()),
+                    attempts: 0,
+                    backoff: Vec::new(),
+                },
+            };
+            card.probes.push(probe);
+        }
+        Ok(card)
+    }
+
+    async fn probe(
+        &self,
+        stage: &mut Stage<'_>,
+        shape: &Shape,
+        plan: Plan,
+        card: &mut Card,
+        fails_with_its_call: &mut bool,
+    ) -> Result<Probe, Failure> {
+        (self.on_probe)(plan.question, &plan.rule);
+        let run = stage.run(&plan).await?;
+        if plan.question == Question::Reset {
+            *fails_with_its_call = run.status != Some(0);
+        }
+        let probe = reading::read(&run, plan, shape, card);
+        if let (Answer::NoTimer(_), Some(1..)) = (&probe.answer, run.status) {
+            let name = probe.question.name();
+            card.notes.push(format!("In {name}, the command failed, but the call that it had caused went on waiting."));
+        }
+        Ok(probe)
+    }
+}

@@ -1,0 +1,127 @@
+//! What findings are drawn from: how long good calls take, and what became of the others.
+
+use std::time::Duration;
+
+use super::flow::Crowd;
+use super::times::Times;
+use crate::net::Instant;
+
+/// A call that has waited this long is stuck.
+pub const STUCK_AFTER: Duration = Duration::from_secs(1);
+
+/// One proxy's.
+#[derive(Clone, Default)]
+pub struct Evidence {
+    /// As their callers saw them, without those that a fault made stuck.
+    pub good: Times,
+    pub trouble: Trouble,
+    /// For each route that no fault has touched, how many of its calls were lost.
+    pub unfaulted_losses: Vec<(String, u64)>,
+    pub crowd: Crowd,
+}
+
+#[derive(Clone, Default)]
+pub struct Trouble {
+    /// Calls that a fault held or ended.
+    pub faulted: u64,
+    /// The waits of calls that were given up on or got stuck. Some may be waiting still.
+    pub lost: Times,
+    pub lost_to_faults: u64,
+    /// By the caller.
+    pub gave_up: Times,
+    /// By a timeout guard.
+    pub timed_out: Times,
+    /// Of those two kinds, the calls that the upstream was working on.
+    pub left_behind: u64,
+    pub retries: u64,
+    /// The lowest and highest number among all these calls.
+    pub numbers: Span<u64>,
+    pub giving_up: Span<Instant>,
+    pub last_fault: Option<Instant>,
+    pub last_loss: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Span<T>(pub Option<(T, T)>);
+
+/// One call, when it ended or as it is now.
+#[derive(Default)]
+pub struct Call {
+    pub number: u64,
+    pub wait: Duration,
+    pub is_good: bool,
+    pub is_faulted: bool,
+    pub is_stuck: bool,
+    pub gave_up: bool,
+    pub timed_out: bool,
+    pub was_with_upstream: bool,
+    pub retries: u64,
+}
+
+impl Call {
+    pub fn is_lost(&self) -> bool {
+        self.is_stuck || self.gave_up || self.timed_out
+    }
+
+    pub fn is_troubled(&self) -> bool {
+        self.is_faulted || self.is_lost() || self.retries > 0
+    }
+}
+
+impl Trouble {
+    pub fn add(&mut self, call: &Call, now: Instant) {
+        self.numbers.include(call.number);
+        self.retries += call.retries;
+        if call.is_faulted {
+            (self.faulted, self.last_fault) = (self.faulted + 1, Some(now));
+        }
+        if call.is_lost() {
+            self.lost.add(call.wait);
+            self.lost_to_faults += u64::from(call.is_faulted);
+            self.last_loss = Some(now);
+        }
+        if call.gave_up {
+            self.gave_up.add(call.wait);
+            self.giving_up.include(now);
+        }
+        if call.timed_out {
+            self.timed_out.add(call.wait);
+        }
+        self.left_behind += u64::from((call.gave_up || call.timed_out) && call.was_with_upstream);
+    }
+
+    pub fn merge(&mut self, other: &Trouble) {
+        self.faulted += other.faulted;
+        self.lost.merge(&other.lost);
+        self.lost_to_faults += other.lost_to_faults;
+        self.gave_up.merge(&other.gave_up);
+        self.timed_out.merge(&other.timed_out);
+        self.left_behind += other.left_behind;
+        self.retries += other.retries;
+        self.numbers.merge(other.numbers);
+        self.giving_up.merge(other.giving_up);
+        self.last_fault = self.last_fault.max(other.last_fault);
+        self.last_loss = self.last_loss.max(other.last_loss);
+    }
+
+    /// How many calls came while there was trouble.
+    pub fn calls(&self) -> u64 {
+        self.numbers.0.map_or(0, |(lowest, highest)| highest - lowest + 1)
+    }
+}
+
+impl<T: Ord + Copy> Span<T> {
+    fn include(&mut self, value: T) {
+        self.merge(Span(Some((value, value))));
+    }
+
+    fn merge(&mut self, other: Span<T>) {
+        self.0 = self.0.into_iter().chain(other.0).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+    }
+}
+
+impl<T> Default for Span<T> {
+    fn default() -> Self {
+        Span(None)
+    }
+}

@@ -1,0 +1,129 @@
+//! Calls coming and going at one proxy, watched for the sign of a full pool: many wait, and no new one comes.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::net::Instant;
+
+/// A shorter lull is left alone, so that busy traffic never takes the lock.
+const LULL: Duration = Duration::from_millis(200);
+/// A longer gap is a break in the traffic, and says nothing about its pace.
+const BREAK: Duration = Duration::from_secs(2);
+/// A thread that has been freed makes its next call within this time.
+const PROMPT: Duration = Duration::from_millis(100);
+
+pub struct Flow {
+    born: Instant,
+    waiting: AtomicU64,
+    peak: AtomicU64,
+    arrivals: AtomicU64,
+    /// In nanoseconds from `born`, like the next.
+    last_arrival: AtomicU64,
+    without_traffic: AtomicU64,
+    plateau: Mutex<Option<Plateau>>,
+}
+
+/// The most calls that have waited through a lull.
+#[derive(Clone, Copy)]
+pub struct Plateau {
+    pub level: u64,
+    /// When that level was first reached.
+    pub since: Instant,
+    /// The longest lull at that level.
+    pub length: Duration,
+    /// A fault held those calls, or they were given up on.
+    pub is_troubled: bool,
+    /// A new call came as soon as one had ended.
+    pub has_refilled: bool,
+    until: Instant,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Crowd {
+    pub arrivals: u64,
+    /// The mean time between them.
+    pub gap: Duration,
+    /// `None` if more calls have been in flight than at any lull.
+    pub plateau: Option<Plateau>,
+}
+
+impl Default for Flow {
+    fn default() -> Flow {
+        let (waiting, peak, arrivals, last_arrival, without_traffic, plateau) = Default::default();
+        Flow { born: Instant::now(), waiting, peak, arrivals, last_arrival, without_traffic, plateau }
+    }
+}
+
+impl Flow {
+    /// Returns the call's number.
+    pub fn arrive(&self, now: Instant) -> u64 {
+        let (waiting, number) = (self.waiting.fetch_add(1, Relaxed) + 1, self.arrivals.fetch_add(1, Relaxed));
+        if waiting > self.peak.load(Relaxed) {
+            self.peak.fetch_max(waiting, Relaxed);
+        }
+        let gap = now - self.last_arrival();
+        self.last_arrival.store((now - self.born).as_nanos() as u64, Relaxed);
+        if gap > LULL || number == 0 {
+            let unused = if number == 0 { gap } else { gap.saturating_sub(BREAK) };
+            self.without_traffic.fetch_add(unused.as_nanos() as u64, Relaxed);
+            self.plateau.lock().iter_mut().for_each(|plateau| plateau.has_refilled |= now - plateau.until < PROMPT);
+        }
+        number
+    }
+
+    pub fn leave(&self, now: Instant, is_troubled: bool) {
+        if let Some(lull) = self.lull(self.waiting.fetch_sub(1, Relaxed), now, is_troubled) {
+            let mut plateau = self.plateau.lock();
+            *plateau = Some(lull.beside(*plateau));
+        }
+    }
+
+    /// `is_troubled` is about the calls that are waiting now.
+    pub fn read(&self, now: Instant, is_troubled: bool) -> Crowd {
+        let (past, arrivals) = (*self.plateau.lock(), self.arrivals.load(Relaxed));
+        let present = self.lull(self.waiting.load(Relaxed), now, is_troubled);
+        let plateau = present.map(|lull| lull.beside(past)).or(past);
+        let with_traffic = self.last_arrival.load(Relaxed).saturating_sub(self.without_traffic.load(Relaxed));
+        Crowd {
+            arrivals,
+            gap: Duration::from_nanos(with_traffic / arrivals.max(1)),
+            plateau: plateau.filter(|plateau| plateau.level >= self.peak.load(Relaxed)),
+        }
+    }
+
+    pub fn forget_plateau(&self) {
+        self.peak.store(self.waiting.load(Relaxed), Relaxed);
+        *self.plateau.lock() = None;
+    }
+
+    pub fn forget_pace(&self) {
+        [&self.arrivals, &self.last_arrival, &self.without_traffic].iter().for_each(|count| count.store(0, Relaxed));
+    }
+
+    fn last_arrival(&self) -> Instant {
+        self.born + Duration::from_nanos(self.last_arrival.load(Relaxed))
+    }
+
+    fn lull(&self, level: u64, until: Instant, is_troubled: bool) -> Option<Plateau> {
+        let since = self.last_arrival();
+        let length = until - since;
+        (length > LULL).then_some(Plateau { level, since, length, is_troubled, has_refilled: false, until })
+    }
+}
+
+impl Plateau {
+    fn beside(self, earlier: Option<Plateau>) -> Plateau {
+        match earlier {
+            Some(earlier) if earlier.level > self.level => earlier,
+            Some(earlier) if earlier.level == self.level => Plateau {
+                length: self.length.max(earlier.length),
+                is_troubled: self.is_troubled || earlier.is_troubled,
+                until: self.until,
+                ..earlier
+            },
+            _ => self,
+        }
+    }
+}
