@@ -6,6 +6,7 @@ is taken. What describes one process, such as its timers' lateness, stays per in
 
 import argparse
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from string import ascii_uppercase
 
@@ -28,6 +29,7 @@ GOOD = f'{PROXY}, outcome="forwarded", code=~"[123]..|OK|none"'
 INJECTED_WAIT = f'{PROXY}, cause="injected"'
 INJECTED_END = f'{PROXY}, outcome="injected"'
 ROUTE = "proxy, route"
+GUARD = "proxy, guard"
 
 
 @dataclass(frozen=True)
@@ -265,10 +267,48 @@ TIMERS = [
     ),
 ]
 
+SPOOL = [
+    Panel(
+        "Spool backlog",
+        "Messages that wait to be delivered, those of them held for another upstream, and replies yet to be posted.",
+        "short",
+        {
+            f"{legend(GUARD)} {word}": gauge("sum", f"spool_{metric}", GUARD)
+            for word, metric in {
+                "waiting": "depth",
+                "stranded": "stranded_messages",
+                "replies": "replies_waiting",
+            }.items()
+        },
+    ),
+    single(
+        "Oldest spooled message",
+        "The age of the oldest message that waits, on any replica.",
+        "s",
+        GUARD,
+        gauge("max", "spool_oldest_age_seconds", GUARD),
+    ),
+    single(
+        "Spool deliveries",
+        "Tries per second, at messages and at their replies.",
+        "ops",
+        f"{GUARD}, result",
+        rate("spool_deliveries_total", f"{GUARD}, result"),
+    ),
+    single(
+        "Dead messages",
+        "Those that ran out of tries or time. They stay until `tarpit spool` retries or purges them.",
+        "short",
+        GUARD,
+        gauge("sum", "spool_dead_messages", GUARD),
+    ),
+]
+
+# Each has its panels by row. The first row has no title.
 DASHBOARDS = {
-    "overview": ("Overview", OVERVIEW),
-    "cascade": ("Starvation cascade", CASCADE),
-    "timers": ("Timers and containment", TIMERS),
+    "overview": ("Overview", {"": OVERVIEW}),
+    "cascade": ("Starvation cascade", {"": CASCADE}),
+    "timers": ("Timers and containment", {"": TIMERS, "Spool": SPOOL}),
 }
 
 
@@ -309,7 +349,7 @@ def chart(number: int, panel: Panel) -> timeseries.Panel:
     return built
 
 
-def board(name: str, title: str, panels: list[Panel]) -> dashboard.Dashboard:
+def board(name: str, title: str, rows: dict[str, list[Panel]]) -> dashboard.Dashboard:
     built = (
         dashboard.Dashboard(f"tarpit: {title}")
         .uid(f"tarpit-{name}")
@@ -340,8 +380,12 @@ def board(name: str, title: str, panels: list[Panel]) -> dashboard.Dashboard:
             .tag_keys("proxy,fault")
         )
     )
-    for number, panel in enumerate(panels, 1):
-        built.with_panel(chart(number, panel))
+    numbers = count(1)
+    for heading, panels in rows.items():
+        if heading:
+            built.with_row(dashboard.Row(heading).id(next(numbers)))
+        for panel in panels:
+            built.with_panel(chart(next(numbers), panel))
     return built
 
 
@@ -351,8 +395,8 @@ def main() -> None:
     folder: Path = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
     encoder = JSONEncoder(sort_keys=True, indent=2)
-    for name, (title, panels) in DASHBOARDS.items():
-        (folder / f"{name}.json").write_text(encoder.encode(board(name, title, panels).build()) + "\n")
+    for name, (title, rows) in DASHBOARDS.items():
+        (folder / f"{name}.json").write_text(encoder.encode(board(name, title, rows).build()) + "\n")
 
 
 if __name__ == "__main__":

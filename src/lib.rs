@@ -37,6 +37,8 @@ mod rule;
 
 mod fault;
 
+mod spool;
+
 mod pool;
 
 mod metrics;

@@ -6,6 +6,7 @@ use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::spool::{self, Parameters, Verb};
 use super::{Answer, Call, empty, error, json, schema, wrong_method};
 use crate::config::{Config, Files};
 use crate::finding;
@@ -33,7 +34,7 @@ pub async fn answer(engine: &Engine, call: &Call) -> Answer {
             Refusal::Invalid(_) => StatusCode::BAD_REQUEST,
             Refusal::NotFound(_) => StatusCode::NOT_FOUND,
             Refusal::Conflict(_) | Refusal::CannotListen(_) => StatusCode::CONFLICT,
-            Refusal::Stopping => StatusCode::SERVICE_UNAVAILABLE,
+            Refusal::Stopping | Refusal::Failed(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
         error(status, &refusal.to_string())
     })
@@ -42,8 +43,11 @@ pub async fn answer(engine: &Engine, call: &Call) -> Answer {
 async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
     let (source, ok) = (&call.source("the API"), StatusCode::OK);
     let method = if call.head.method == Method::HEAD { "GET" } else { call.head.method.as_str() };
+    if let ["spool", rest @ ..] = &call.segments()[1..] {
+        return route_spool(engine, call, rest, method).await;
+    }
     if method == "DELETE" {
-        parameter(call, &[])?;
+        parameters(call, &[])?;
     }
     Ok(match (&call.segments()[1..], method) {
         (["openapi.json"], "GET") => json(ok, schema::openapi().map_err(invalid)?),
@@ -83,8 +87,31 @@ async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
         }
         (["proxies", _, "leases", _], _) => wrong_method("PUT, DELETE"),
 
-        _ => return Err(Refusal::NotFound("no such path: /api/openapi.json lists them".into())),
+        _ => return Err(no_such_path()),
     })
+}
+
+async fn route_spool(engine: &Engine, call: &Call, path: &[&str], method: &str) -> Result<Answer, Refusal> {
+    let (verb, id) = match (path, method) {
+        ([], "GET") => (Verb::Count, None),
+        ([], _) => return Ok(wrong_method("GET")),
+        (["messages", id @ .., "retry"], "POST") if id.len() < 2 => (Verb::Retry, id.first()),
+        (["messages", .., "retry"], _) => return Ok(wrong_method("POST")),
+        (["messages", id @ ..], "GET") if id.len() < 2 => (Verb::Read, id.first()),
+        (["messages", id @ ..], "DELETE") if id.len() < 2 => (Verb::Purge, id.first()),
+        (["messages"] | ["messages", _], _) => return Ok(wrong_method("GET, DELETE")),
+        _ => return Err(no_such_path()),
+    };
+    let given = parameters(call, verb.parameters(id.is_some()))?;
+    let answer = spool::perform(engine.spools(), verb, id.copied(), &given).await?;
+    if matches!(verb, Verb::Retry | Verb::Purge) {
+        tracing::info!(source = call.source("the API"), "spool: {answer}");
+    }
+    Ok(json(StatusCode::OK, answer))
+}
+
+fn no_such_path() -> Refusal {
+    Refusal::NotFound("no such path: /api/openapi.json lists them".into())
 }
 
 async fn put_proxy(engine: &Engine, name: &str, call: &Call, source: &str) -> Result<Answer, Refusal> {
@@ -141,7 +168,7 @@ async fn put_rule(
 type AskedLease = Option<Option<Duration>>;
 
 fn asked_lease(call: &Call) -> Result<AskedLease, Refusal> {
-    parameter(call, &["lease"])?.map(|length| units::period_or_forever(&length)).transpose().map_err(Refusal::Invalid)
+    parameter(call, "lease")?.map(|length| units::period_or_forever(&length)).transpose().map_err(Refusal::Invalid)
 }
 
 /// By default, a rule that ends by itself stays a while longer, for its counters to be read.
@@ -156,11 +183,12 @@ async fn put_lease(engine: &Engine, proxy: &str, holder: &str, call: &Call, sour
         let fields = body.fields(&["for", "rules", "guards"])?;
         let list = |key| fields.with(key, Node::list).map(Option::unwrap_or_default);
         let length = Some(fields.require("for", "10s")?.read(units::period)?);
-        let (rules, guards) = (Rule::read_all(list("rules")?, context)?, Guard::read_all(list("guards")?, context)?);
+        let (rules, guards) =
+            (Rule::read_all(list("rules")?, context)?, Guard::read_all(list("guards")?, context, false)?);
         Ok(Terms { holder, rules, guards, length, note: Value::Null })
     });
     let terms = terms.map_err(invalid)?;
-    Ok(match parameter(call, &["dry_run"])?.is_some_and(|dry_run| dry_run != "false") {
+    Ok(match parameter(call, "dry_run")?.is_some_and(|dry_run| dry_run != "false") {
         true => empty(StatusCode::NO_CONTENT),
         false => json(StatusCode::OK, engine.put_lease(proxy, terms, source).await?),
     })
@@ -193,16 +221,19 @@ fn check_name(body: &mut Map<String, Value>, name: &str) -> Result<(), Refusal> 
     }
 }
 
-/// The value of the one query parameter that a path takes. A misspelt one must not go unnoticed.
-fn parameter(call: &Call, known: &[&str]) -> Result<Option<String>, Refusal> {
-    let mut found = None;
-    for (name, value) in form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes()) {
-        if !known.contains(&&*name) {
-            return Err(Refusal::Invalid(unknown("parameter", &name, known.iter().copied())));
-        }
-        found = Some(value.into_owned());
+/// A misspelt one must not go unnoticed.
+fn parameters(call: &Call, known: &[&str]) -> Result<Parameters, Refusal> {
+    let given: Parameters =
+        form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
+    match given.keys().find(|name| !known.contains(&name.as_str())) {
+        Some(name) => Err(Refusal::Invalid(unknown("parameter", name, known.iter().copied()))),
+        None => Ok(given),
     }
-    Ok(found)
+}
+
+/// For a path that takes only this one.
+fn parameter(call: &Call, name: &str) -> Result<Option<String>, Refusal> {
+    Ok(parameters(call, &[name])?.remove(name))
 }
 
 fn invalid(mistake: Mistake) -> Refusal {

@@ -6,6 +6,7 @@ mod api;
 mod client;
 mod listener;
 mod schema;
+pub mod spool;
 mod toxiproxy;
 
 use std::cell::{Cell, RefCell};
@@ -77,7 +78,8 @@ impl Admin {
         // Lifting faults never queues behind a change that is waiting for DNS.
         let is_lifting = call.head.method == Method::DELETE
             && matches!(call.segments()[..], ["api", "rules"] | ["api", "proxies", _, "rules" | "leases", ..]);
-        let _changing = if is_reading(&call.head) || is_lifting { None } else { Some(self.changing.lock().await) };
+        let is_apart = is_reading(&call.head) || is_lifting || matches!(call.segments()[..], ["api", "spool", ..]);
+        let _changing = if is_apart { None } else { Some(self.changing.lock().await) };
         match call.path.first().map(String::as_str) {
             Some("api") => api::answer(&self.engine, &call).await,
             _ => toxiproxy::answer(&self.engine, &call).await,

@@ -117,6 +117,44 @@ paths:
         "204": { description: A dry run found nothing wrong. }
         default: *refused
     delete: { summary: End the lease, responses: { "200": *readings, default: *refused } }
+  /api/spool:
+    get:
+      summary: How many messages each spool has in each state
+      parameters: [&of_proxy { name: proxy, in: query, schema: *string }]
+      responses: &object
+        "200": { description: As the summary says., content: { application/json: { schema: { type: object } } } }
+        default: *refused
+  /api/spool/messages:
+    get:
+      summary: The `total` number of such messages, and the first `messages` of each spool
+      parameters:
+        - *of_proxy
+        - &state { name: state, in: query, schema: { enum: [waiting, stranded, replying, delivered, dead] } }
+        - { name: after, in: query, description: A message's number., schema: { type: integer } }
+        - { name: limit, in: query, schema: { type: integer, default: 100, maximum: 10000 } }
+      responses: *object
+    delete:
+      summary: Delete the messages in a state, and say how many were `purged`
+      parameters: [*of_proxy, &needs_state { <<: *state, required: true }]
+      responses: *object
+  /api/spool/messages/retry:
+    post:
+      summary: Try the messages in a state afresh, and say how many were `retried`
+      parameters:
+        - *of_proxy
+        - *needs_state
+        - &redirect { name: redirect, in: query, description: Send them to the present upstream., schema: { type: boolean } }
+      responses: *object
+  /api/spool/messages/{id}:
+    parameters: [&id { name: id, in: path, required: true, schema: *string }]
+    get:
+      summary: One message's request, or its reply once it has one, with credentials hidden
+      parameters: [{ name: body, in: query, description: "With its body, as it is.", schema: { type: boolean } }]
+      responses: *object
+    delete: { summary: Delete one message, responses: *object }
+  /api/spool/messages/{id}/retry:
+    parameters: [*id]
+    post: { summary: Try one message afresh, parameters: [*redirect], responses: *object }
 components:
   securitySchemes: { token: { type: http, scheme: bearer } }
   schemas:

@@ -151,7 +151,7 @@ $defs:
   Guards: { type: [array, "null"], items: { $ref: "#/$defs/Guard" } }
   Guard:
     <<: *keys
-    oneOf: [{ required: [timeout] }, { required: [bulkhead] }, { required: [retry] }, { required: [breaker] }]
+    oneOf: [{ required: [timeout] }, { required: [bulkhead] }, { required: [retry] }, { required: [breaker] }, { required: [spool] }]
     properties:
       name: *text
       match: { $ref: "#/$defs/Matcher" }
@@ -169,6 +169,13 @@ $defs:
           - *share
           - <<: *keys
             properties: { failure_rate: *share, slower_than: *time, window: *time, min_calls: *count, open_for: *time }
+      spool:
+        anyOf:
+          - { type: string }
+          - <<: *keys
+            required: [dir]
+            properties: { dir: *text, max_size: *size, max_body: *size, reply_to: *text, ordered: *flag, concurrency: *count,
+              backoff: *time, max_backoff: *time, attempts: *count, give_up_after: *time, timeout: *time, keep: *time }
 
   ClientTls: &client_tls
     <<: *keys
@@ -254,4 +261,4 @@ $defs:
     propertyNames:
       enum: [variant, phase, load, service, proxy, rule, guard, watch, sent, ok, failed, timed_out, success, throughput,
         goodput, mean, p50, p99, max, recovered_in, messages, rejected, wasted, busy_peak, queue_peak, requests, in_flight_peak,
-        wrongly_aborted, stuck, fired, actions, min, last]
+        wrongly_aborted, stuck, fired, actions, backlog, backlog_peak, dead, min, last]

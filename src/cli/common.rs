@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::{logging, steering};
 use crate::admin::{Access, Admin};
@@ -80,6 +81,8 @@ impl Args {
         let threads = self.threads.map_or(usual, usize::from);
         let limit = descriptors::raise_limit(threads);
         tracing::debug!(threads, descriptors = limit, "starting");
+        // A write past `ulimit -f` then fails like one to a full disk, and does not end the process.
+        let _ = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
         buffer::set_limit(self.max_buffer);
         let state_home = std::env::var_os("XDG_STATE_HOME")
             .map(PathBuf::from)

@@ -12,6 +12,7 @@ use super::signals::interruption;
 use super::{COULD_NOT_RUN, EXPECTATION_FAILED, Exit, print};
 use crate::config::Files;
 use crate::experiment::{Plan, Runner};
+use crate::proxy;
 use crate::report::{self, Status};
 
 #[derive(clap::Args)]
@@ -49,7 +50,10 @@ pub async fn run(plan: Plan, driver: &[OsString], options: Options) -> Exit {
     let _log = options.common.logging.start(LevelFilter::WARN);
     [&options.html, &options.json, &options.junit].into_iter().flatten().try_for_each(|path| check_writable(path))?;
     let interrupted = interruption()?;
-    let process = options.common.start(TakenAdminPort::PickAnother, Default::default()).await?;
+    let process = options
+        .common
+        .start(TakenAdminPort::PickAnother, proxy::Options { scratch_spools: true, ..Default::default() })
+        .await?;
     let display = Display::start(&plan, process.admin_address(), !driver.is_empty());
     let runner = Runner {
         engine: process.engine(),

@@ -11,6 +11,7 @@ mod logging;
 mod progress;
 mod run;
 mod signals;
+mod spool;
 mod status;
 mod steering;
 
@@ -49,6 +50,8 @@ enum Command {
     Experiment(Box<experiment::Args>),
     /// Measure which timers and retries a caller really has
     Audit(Box<audit::Args>),
+    /// List, show, retry and purge a spool's stored messages
+    Spool(spool::Args),
     /// Validate rule and experiment files, without binding anything
     Check(check::Args),
     /// Print the JSON Schema of the files, for editors
@@ -65,6 +68,7 @@ pub fn main() -> ExitCode {
         Command::Demo(options) => block_on(demo::demo(*options)),
         Command::Experiment(args) => block_on(experiment::experiment(*args)),
         Command::Audit(args) => block_on(audit::audit(*args)),
+        Command::Spool(args) => block_on(spool::spool(args)),
         Command::Check(args) => check::check(args),
         Command::Inject(args) => block_on(inject::inject(args)),
         Command::Clear(args) => block_on(clear::clear(args)),

@@ -93,6 +93,7 @@ pub async fn run(args: Args) -> Exit {
         None => {
             // The faults stay, since lifting them could forward requests whose callers have just left.
             process.engine().wait_for_connections(SETTLING_TIME).await;
+            process.engine().close_spools(SETTLING_TIME).await;
             status
         }
     };

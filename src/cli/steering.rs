@@ -13,7 +13,7 @@ use crate::net::tls::{Trust, UpstreamTls};
 #[group(skip)]
 pub struct TokenArgs {
     /// A file with the admin token; TARPIT_ADMIN_TOKEN gives the token itself
-    #[arg(long, env = "TARPIT_ADMIN_TOKEN_FILE", value_name = "FILE")]
+    #[arg(long, global = true, env = "TARPIT_ADMIN_TOKEN_FILE", value_name = "FILE")]
     admin_token_file: Option<PathBuf>,
 }
 
@@ -36,7 +36,7 @@ impl TokenArgs {
 #[group(skip)]
 pub struct Args {
     /// The running tarpit's admin address, or its URL
-    #[arg(long, env = "TARPIT_ADMIN", value_name = "ADDR", default_value = "127.0.0.1:8474")]
+    #[arg(long, global = true, env = "TARPIT_ADMIN", value_name = "ADDR", default_value = "127.0.0.1:8474")]
     admin: String,
     #[command(flatten)]
     token: TokenArgs,

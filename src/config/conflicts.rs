@@ -12,7 +12,7 @@ pub fn check(proxies: &[ProxyConfig], nodes: &[(Node, Node)]) -> Result<(), Mist
         let (name, proxy) = &nodes[index];
         Err(proxy.get(key).unwrap_or(name).mistake(message))
     };
-    let mut by_name = HashMap::new();
+    let (mut by_name, mut by_folder) = (HashMap::new(), HashMap::new());
     let mut by_port = HashMap::<u16, Vec<usize>>::new();
     for (index, proxy) in proxies.iter().enumerate() {
         if let Some(first) = by_name.insert(&proxy.name, index) {
@@ -21,6 +21,10 @@ pub fn check(proxies: &[ProxyConfig], nodes: &[(Node, Node)]) -> Result<(), Mist
                 "",
                 format!("{} has a proxy named `{}` too: rename one", nodes[first].0.origin(), proxy.name),
             );
+        }
+        let mut folders = proxy.guards.iter().filter_map(|guard| Some(&guard.spool()?.dir));
+        if let Some(other) = folders.find_map(|folder| by_folder.insert(folder, &proxy.name)) {
+            return mistake(index, "guards", format!("a spool of `{other}` has the same `dir`: give each its own"));
         }
         if proxy.is_listening && proxy.listen.port() != 0 {
             let on_port = by_port.entry(proxy.listen.port()).or_default();

@@ -17,7 +17,7 @@ const MAX_FILE_SIZE: u64 = 16 << 20;
 #[derive(Clone, Default, PartialEq)]
 pub struct Files {
     contents: BTreeMap<PathBuf, Result<Arc<[u8]>, String>>,
-    are_forbidden: bool,
+    pub(super) are_forbidden: bool,
 }
 
 impl Files {
@@ -69,8 +69,7 @@ impl Files {
         if self.are_forbidden {
             return Err(node.mistake("input through the API cannot name a file: define this proxy in a rule file"));
         }
-        let folder = Path::new(node.origin()).parent().unwrap_or(Path::new(""));
-        node.read(|name| self.read(&folder.join(name.trim())))
+        self.read(&node.path()?).map_err(|message| node.mistake(message))
     }
 
     pub fn hash(&self, extra: &str) -> String {

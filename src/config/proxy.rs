@@ -51,7 +51,8 @@ impl ProxyConfig {
         let mut rules = Rule::read_all(fields.with("rules", Node::list)?.unwrap_or_default(), context)?;
         rules.extend(fields.with("envoy_headers", |node| rule::read_envoy_rules(node, context))?.unwrap_or_default());
 
-        let guards = Guard::read_all(fields.with("guards", Node::list)?.unwrap_or_default(), context)?;
+        let guards =
+            Guard::read_all(fields.with("guards", Node::list)?.unwrap_or_default(), context, !files.are_forbidden)?;
 
         let known_as = [name.clone(), upstream.endpoint.host.clone(), listen.ip().to_string()];
         let tls = fields.with("tls", |node| ListenerTls::read(node, protocol, &known_as, files))?.flatten();

@@ -87,6 +87,14 @@ impl UpstreamConfig {
         UpstreamConfig { scheme, endpoint, written: written.into(), host: None, tls: None, tls_hash: 0 }
     }
 
+    /// What a stored message remembers it by, so this is part of the spool's format.
+    pub fn identity(&self) -> String {
+        match self.host.as_ref().filter(|host| Some(*host) != self.authority().as_ref()) {
+            Some(host) => format!("{self} as {host}"),
+            None => self.to_string(),
+        }
+    }
+
     /// The upstream's own name, as a `Host` header gives it.
     pub fn authority(&self) -> Option<Authority> {
         let full = self.endpoint.to_string();

@@ -174,7 +174,9 @@ impl Runner<'_> {
             .await;
         drop(services);
         self.engine.wait_for_connections(Duration::from_millis(200)).await;
-        self.engine.apply(Config::default()).await
+        self.engine.apply(Config::default()).await?;
+        self.engine.close_spools(Duration::ZERO).await;
+        Ok(())
     }
 }
 

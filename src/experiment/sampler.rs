@@ -108,6 +108,7 @@ impl<'a> Sampler<'a> {
         self.read_services(phase);
         self.read_proxies(phase);
         self.read_rules_and_guards(phase);
+        self.read_spools(phase);
         self.read_watches(phase);
         self.read_remotes();
         self.last_tick = now;
@@ -259,6 +260,22 @@ impl<'a> Sampler<'a> {
         };
         for (key, fired) in self.rules.values_mut().map(news).collect::<Vec<_>>() {
             self.fold(phase, key, fired, |sum, more| sum + more);
+        }
+    }
+
+    fn read_spools(&mut self, phase: usize) {
+        let mut by_name = BTreeMap::<_, [f64; 2]>::new();
+        for spool in self.sources.engine.spools() {
+            let levels = spool.levels();
+            let [backlog, dead] = by_name.entry(spool.guard).or_default();
+            (*backlog, *dead) = (*backlog + (levels.waiting + levels.replying) as f64, *dead + levels.dead as f64);
+        }
+        for (name, [backlog, dead]) in by_name {
+            let key = |measure| Subject::Guard.key(&name, measure);
+            self.fold(phase, key("backlog"), backlog, |_, newer| newer);
+            self.fold(phase, key("backlog_peak"), backlog, f64::max);
+            self.fold(phase, key("dead"), dead, |_, newer| newer);
+            self.point.raise(key("backlog"), Some(backlog));
         }
     }
 

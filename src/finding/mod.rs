@@ -37,7 +37,10 @@ pub fn hops(engine: &Engine) -> Vec<Hop> {
 
 /// Where nothing is known but what the proxies have seen.
 pub fn of_proxies(engine: &Engine) -> Vec<Finding> {
-    of_hops(&hops(engine), Known::default())
+    let stranded = engine.stranded().into_iter();
+    let stranded =
+        stranded.map(|held| Finding::new("stranded", &held.proxy, held.text, &[("messages", held.count as f64)]));
+    stranded.chain(of_hops(&hops(engine), Known::default())).collect()
 }
 
 pub fn of_hops(hops: &[Hop], known: Known) -> Vec<Finding> {

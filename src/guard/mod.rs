@@ -6,29 +6,32 @@ mod breaker;
 mod bulkhead;
 mod replay;
 mod retry;
+mod spool;
 #[cfg(test)]
 mod tests;
 mod timeout;
 
-use std::collections::HashMap;
 use std::fmt;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use breaker::Breaker;
 use bulkhead::Bulkhead;
+use http::header::UPGRADE;
 use http::request::Parts;
-use http::{Response, StatusCode};
+use http::{Method, Response, StatusCode};
 use retry::Retry;
+pub use spool::{MESSAGE_ID, Spool, Unread, read_body};
 use timeout::Timeout;
 
 use crate::fault::{Blame, Body, Break, Ending, Protocol, Reply};
 use crate::metrics::{GuardMeter, Metrics};
-use crate::rule::{MatchContext, Matcher, Traffic, read_name};
+use crate::rule::{MatchContext, Matcher, Traffic, is_grpc, read_name, read_named};
 use crate::syntax::{Mistake, Node};
 
-const KINDS: [&str; 4] = ["timeout", "bulkhead", "retry", "breaker"];
+const KINDS: [&str; 5] = ["timeout", "bulkhead", "retry", "breaker", "spool"];
 pub const MAX_GUARDS: usize = 100;
 
 pub type Outcome = Result<Response<Body>, Break>;
@@ -42,6 +45,12 @@ pub trait Next {
 
     /// A timer has given up on the call.
     fn note_timeout(&self);
+
+    /// Tells a caller who has sent `Expect` to go on, as the upstream otherwise would.
+    fn ask_for_body(&self);
+
+    /// The caller's address, and the upstream's identity.
+    fn ends(&self) -> (IpAddr, String);
 }
 
 pub struct Guard {
@@ -55,45 +64,47 @@ enum Kind {
     Bulkhead(Bulkhead),
     Retry(Retry),
     Breaker(Breaker),
+    Spool(Arc<Spool>),
 }
 
 impl Guard {
-    /// A guard without a name is named after its kind.
-    pub fn read_all(nodes: &[Node], context: MatchContext) -> Result<Vec<Guard>, Mistake> {
-        if let Some(extra) = nodes.get(MAX_GUARDS) {
-            return Err(extra.mistake(format!("a proxy takes at most {MAX_GUARDS} guards")));
-        }
-        let mut uses = HashMap::new();
-        let read = |node: &Node| {
-            let fields = node.fields(&[&KINDS[..], &["name", "match"]].concat())?;
-            let mut given = KINDS.iter().filter_map(|kind| Some((*kind, fields.get(kind)?)));
-            let (Some((key, settings)), None) = (given.next(), given.next()) else {
-                return Err(node.mistake(format!("a guard is exactly one of {}", KINDS.join(", "))));
-            };
-            let kind = match key {
-                "timeout" => Kind::Timeout(Timeout::read(settings, context.protocol)?),
-                _ if context.protocol == Protocol::Tcp => {
-                    return Err(
-                        fields.mistake(key, format!("`{key}` needs an HTTP upstream: raw TCP takes only `timeout`"))
-                    );
-                }
-                "bulkhead" => Kind::Bulkhead(Bulkhead::read(settings)?),
-                "retry" => Kind::Retry(Retry::read(settings)?),
-                _ => Kind::Breaker(Breaker::read(settings)?),
-            };
-            let given_name = fields.read("name", read_name)?;
-            let name = given_name.clone().unwrap_or(key.to_owned());
-            let name = match *uses.entry(name.clone()).and_modify(|uses| *uses += 1).or_insert(1) {
-                1 => name,
-                _ if given_name.is_some() => {
-                    return Err(node.mistake(format!("two guards are named `{name}`: rename one")));
-                }
-                copy => format!("{name}-{copy}"),
-            };
-            let matcher = fields.with("match", |node| Matcher::read(node, context))?.unwrap_or_default();
-            Ok(Guard { name: name.into(), matcher, kind })
+    /// `is_local` says that they come from this machine's files or flags, and so may name a folder.
+    pub fn read_all(nodes: &[Node], context: MatchContext, is_local: bool) -> Result<Vec<Guard>, Mistake> {
+        read_named(nodes, ("guards", MAX_GUARDS), |node| Guard::read(node, context, is_local), |guard| &mut guard.name)
+    }
+
+    /// Also returns whether it was given a name. Without one, it is named after its kind.
+    fn read(node: &Node, context: MatchContext, is_local: bool) -> Result<(Guard, bool), Mistake> {
+        let fields = node.fields(&[&KINDS[..], &["name", "match"]].concat())?;
+        let mut given = KINDS.iter().filter_map(|kind| Some((*kind, fields.get(kind)?)));
+        let (Some((key, settings)), None) = (given.next(), given.next()) else {
+            return Err(node.mistake(format!("a guard is exactly one of {}", KINDS.join(", "))));
         };
-        nodes.iter().map(read).collect()
+        let kind = match key {
+            "timeout" => Kind::Timeout(Timeout::read(settings, context.protocol)?),
+            _ if context.protocol == Protocol::Tcp => {
+                return Err(
+                    fields.mistake(key, format!("`{key}` needs an HTTP upstream: raw TCP takes only `timeout`"))
+                );
+            }
+            "bulkhead" => Kind::Bulkhead(Bulkhead::read(settings)?),
+            "retry" => Kind::Retry(Retry::read(settings)?),
+            "breaker" => Kind::Breaker(Breaker::read(settings)?),
+            _ if is_local => Kind::Spool(Arc::new(Spool::read(settings)?)),
+            _ => {
+                return Err(fields.mistake(
+                    key,
+                    "input through the API cannot name a folder: put this spool in the proxy's own rule file",
+                ));
+            }
+        };
+        let name = fields.read("name", read_name)?;
+        let matcher = fields.with("match", |node| Matcher::read(node, context))?.unwrap_or_default();
+        Ok((Guard { name: name.as_deref().unwrap_or(key).into(), matcher, kind }, name.is_some()))
+    }
+
+    pub fn spool(&self) -> Option<&Arc<Spool>> {
+        if let Kind::Spool(spool) = &self.kind { Some(spool) } else { None }
     }
 }
 
@@ -115,6 +126,7 @@ impl Posted {
                     Kind::Bulkhead(_) => bulkhead::ACTIONS,
                     Kind::Retry(_) => retry::ACTIONS,
                     Kind::Breaker(_) => breaker::ACTIONS,
+                    Kind::Spool(_) => spool::ACTIONS,
                 };
                 Arc::new(Posted { meter: metrics.guard(proxy, &guard.name, actions), guard })
             })
@@ -123,7 +135,11 @@ impl Posted {
     }
 
     pub fn covers(&self, traffic: &Traffic) -> bool {
+        // Neither a gRPC call nor a tunnel can make anything of a 202.
+        let needs_upstream =
+            |head: &Parts| is_grpc(&head.headers) || head.method == Method::CONNECT || is_upgrade(head);
         self.guard.matcher.matches(traffic)
+            && !(self.guard.spool().is_some() && traffic.request.is_some_and(needs_upstream))
     }
 
     /// For a breaker: each state, and whether it is the present one.
@@ -149,10 +165,43 @@ impl Posted {
     }
 
     fn refuse(&self, grpc_status: u8, why: &str) -> Break {
+        self.refuse_with(Reply::plain(StatusCode::SERVICE_UNAVAILABLE, Some(grpc_status), why))
+    }
+
+    fn refuse_with(&self, reply: Arc<Reply>) -> Break {
         self.meter.count("rejected");
-        let reply = Reply::plain(StatusCode::SERVICE_UNAVAILABLE, Some(grpc_status), why);
+        self.answer(reply)
+    }
+
+    fn answer(&self, reply: Arc<Reply>) -> Break {
         Break { ending: Ending::Respond(reply), blame: Blame::Guard(self.guard.name.clone()) }
     }
+}
+
+/// Not counting the offer of HTTP/2 that some clients make with every request.
+fn is_upgrade(head: &Parts) -> bool {
+    head.headers.get(UPGRADE).is_some_and(|protocol| !protocol.as_bytes().eq_ignore_ascii_case(b"h2c"))
+}
+
+/// Whether this asks one of the spools among `guards` for a reply.
+pub fn is_for_a_spool(guards: &[Arc<Posted>], head: &Parts) -> bool {
+    head.uri.path().starts_with(spool::PATH) && guards.iter().any(|posted| posted.guard.spool().is_some())
+}
+
+/// Answers such a request, past every guard and fault.
+pub async fn fetch_reply(guards: &[Arc<Posted>], head: &Parts) -> Outcome {
+    let mut unknown = Ok(Response::default());
+    for (posted, spool) in guards.iter().filter_map(|posted| Some((posted, posted.guard.spool()?))) {
+        if let Some(reply) = spool.fetch(head).await {
+            return Err(posted.answer(reply));
+        }
+        unknown = Err(posted.answer(Reply::plain(
+            StatusCode::NOT_FOUND,
+            None,
+            "there is no such message, or it has expired",
+        )));
+    }
+    unknown
 }
 
 /// Some guards, outermost first, around `inner`. Bit n of `active` says whether guard n covers this exchange.
@@ -166,6 +215,13 @@ impl<'a, N: Next> Chain<'a, N> {
     pub fn new(guards: &'a [Arc<Posted>], traffic: &Traffic, inner: &'a N) -> Self {
         let active = guards.iter().enumerate().map(|(n, guard)| u128::from(guard.covers(traffic)) << n).sum();
         Chain { guards, active, inner }
+    }
+
+    /// Only those that are listed after `spool`, and are not spools themselves.
+    pub fn behind(self, spool: &Arc<Posted>) -> Self {
+        let later = self.guards.iter().enumerate().skip_while(|(_, posted)| !Arc::ptr_eq(posted, spool));
+        let wanted: u128 = later.filter(|(_, posted)| posted.guard.spool().is_none()).map(|(n, _)| 1 << n).sum();
+        Chain { active: self.active & wanted, ..self }
     }
 }
 
@@ -181,6 +237,7 @@ impl<N: Next> Next for Chain<'_, N> {
                     Kind::Bulkhead(bulkhead) => Box::pin(bulkhead.call(posted, next, head, body)),
                     Kind::Retry(retry) => Box::pin(retry.call(posted, next, head, body)),
                     Kind::Breaker(breaker) => Box::pin(breaker.call(posted, next, head, body)),
+                    Kind::Spool(spool) => Box::pin(spool.call(posted, next, head, body)),
                 }
             }
         };
@@ -193,6 +250,14 @@ impl<N: Next> Next for Chain<'_, N> {
 
     fn note_timeout(&self) {
         self.inner.note_timeout();
+    }
+
+    fn ask_for_body(&self) {
+        self.inner.ask_for_body();
+    }
+
+    fn ends(&self) -> (IpAddr, String) {
+        self.inner.ends()
     }
 }
 
@@ -222,6 +287,7 @@ impl fmt::Display for Guard {
             Kind::Bulkhead(bulkhead) => bulkhead.fmt(f)?,
             Kind::Retry(retry) => retry.fmt(f)?,
             Kind::Breaker(breaker) => breaker.fmt(f)?,
+            Kind::Spool(spool) => spool.fmt(f)?,
         }
         if self.matcher.is_empty() { Ok(()) } else { f.write_str(" if ").and_then(|()| self.matcher.fmt(f)) }
     }

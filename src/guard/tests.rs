@@ -33,6 +33,12 @@ impl Next for Upstream {
     fn queued(&self) -> impl Sized {}
 
     fn note_timeout(&self) {}
+
+    fn ask_for_body(&self) {}
+
+    fn ends(&self) -> (IpAddr, String) {
+        ([127, 0, 0, 1].into(), String::new())
+    }
 }
 
 struct Bench(Arc<[Arc<Posted>]>, Upstream);
@@ -40,7 +46,7 @@ struct Bench(Arc<[Arc<Posted>]>, Upstream);
 fn bench(guards: &[&str], answers: &[(u16, u64)]) -> Bench {
     let nodes: Vec<_> = guards.iter().map(|guard| parse_inline("--guard", guard).unwrap()).collect();
     let guards =
-        Guard::read_all(&nodes, MatchContext { protocol: Protocol::Http, stage: Stage::Request, routes: None })
+        Guard::read_all(&nodes, MatchContext { protocol: Protocol::Http, stage: Stage::Request, routes: None }, true)
             .unwrap();
     let upstream = Upstream { answers: answers.to_vec().into(), calls: RefCell::default(), started: Instant::now() };
     Bench(Posted::all(guards, &[], "p", &Metrics::new(1).unwrap()), upstream)

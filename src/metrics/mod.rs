@@ -23,7 +23,7 @@ pub use flow::Plateau;
 pub use level::Level;
 use parking_lot::Mutex;
 use prometheus::core::Collector;
-use prometheus::{Histogram, IntCounter, IntGauge, TextEncoder};
+use prometheus::{Histogram, IntCounter, IntCounterVec, IntGauge, TextEncoder};
 pub use record::{Cause, Code, GRPC_STATUSES, History, Outcome, Record};
 pub use route::RouteMeter;
 pub use times::Times;
@@ -81,6 +81,8 @@ pub struct InForce<'a> {
     pub armed: Vec<&'a RuleMeter>,
     /// The proxy, guard and state, and whether the breaker is in it.
     pub breakers: Vec<([&'a str; 3], bool)>,
+    /// The proxy and guard, and the value of each of the spool's gauges.
+    pub spools: Vec<([&'a str; 2], [f64; families::SPOOL_GAUGES.len()])>,
 }
 
 /// A proxy's exchanges, over all its routes.
@@ -143,8 +145,11 @@ impl Metrics {
     }
 
     pub fn guard(&self, proxy: &str, guard: &str, actions: &[&'static str]) -> GuardMeter {
-        let counter = |action| self.families.guard_actions.with_label_values(&[proxy, guard, action]);
-        GuardMeter { actions: actions.iter().map(|&action| (action, counter(action))).collect() }
+        GuardMeter::new(&self.families.guard_actions, proxy, guard, actions)
+    }
+
+    pub fn spool(&self, proxy: &str, guard: &str, results: &[&'static str]) -> GuardMeter {
+        GuardMeter::new(&self.families.spool_deliveries, proxy, guard, results)
     }
 
     /// Adds a metric of a higher layer.
@@ -209,6 +214,10 @@ impl Metrics {
         for (labels, is_in_state) in in_force.breakers {
             self.families.breaker_state.with_label_values(&labels).set(is_in_state.into());
         }
+        for (at, gauge) in self.families.spool_gauges.iter().enumerate() {
+            gauge.reset();
+            in_force.spools.iter().for_each(|(labels, values)| gauge.with_label_values(labels).set(values[at]));
+        }
         self.families.buffered.set(buffer::used() as i64);
         TextEncoder::new().encode_to_string(&self.families.registry.gather())
     }
@@ -258,6 +267,11 @@ fn routes_of<'a>(routes: &'a Routes, proxy: &'a str) -> impl Iterator<Item = &'a
 }
 
 impl GuardMeter {
+    fn new(family: &IntCounterVec, proxy: &str, guard: &str, actions: &[&'static str]) -> GuardMeter {
+        let counter = |action| family.with_label_values(&[proxy, guard, action]);
+        GuardMeter { actions: actions.iter().map(|&action| (action, counter(action))).collect() }
+    }
+
     pub fn count(&self, action: &str) {
         self.actions.iter().filter(|(name, _)| *name == action).for_each(|(_, counter)| counter.inc());
     }

@@ -20,6 +20,10 @@ pub fn has_room() -> bool {
     used() < LIMIT.load(Relaxed)
 }
 
+pub fn has_room_beside(own: &Charge) -> bool {
+    used().saturating_sub(own.0) < LIMIT.load(Relaxed)
+}
+
 /// Bytes counted against the bound until dropped.
 #[derive(Default)]
 pub struct Charge(usize);

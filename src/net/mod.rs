@@ -8,7 +8,6 @@ pub mod client;
 pub mod descriptors;
 mod dial;
 mod listener;
-mod peers;
 mod socket;
 mod sys;
 mod tcp;
@@ -19,8 +18,7 @@ pub use address::{Endpoint, listen_address, overlap, reaches};
 pub use child::Child;
 pub use dial::{DialError, Dialer};
 pub use listener::{Accepted, Listener, Mode, Port, bind_error};
-pub use peers::{Phase, sockets_toward};
 pub use socket::{End, Socket};
-pub use sys::{CAN_BLACKHOLE, can_drop_packets, cores_online};
+pub use sys::{CAN_BLACKHOLE, Phase, can_drop_packets, cores_online, sockets_toward};
 /// Follows tokio's clock, so that logic can be tested on paused time.
 pub use tokio::time::Instant;

@@ -5,6 +5,7 @@
 
 mod caller;
 mod connection;
+mod courier;
 mod door;
 mod engine;
 mod exchange;
@@ -19,7 +20,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-pub use engine::{Engine, Holder, OpenConnections, Options, ProxyStatus, Readings, Refusal, RuleStatus, Terms};
+pub use engine::{
+    Engine, Holder, OpenConnections, Options, ProxyStatus, Readings, Refusal, RuleStatus, SpoolInUse, Terms,
+};
 use parking_lot::Mutex;
 pub use setup::Setup;
 pub use trace::{Event, Tap, Trace};

@@ -142,6 +142,10 @@ impl Report {
     /// A header and rows of text, with the variants of each phase and name next to each other.
     pub fn comparison(&self, subject: Subject, measures: &[&str]) -> Vec<Vec<String>> {
         let mut rows = self.rows(subject);
+        // Only a spool has a backlog.
+        let has_figures =
+            |row: &Row| row.figures.iter().any(|(measure, _, value)| measures.contains(measure) && value.is_some());
+        rows.retain(|row| subject != Subject::Guard || has_figures(row));
         let (mut phases, mut names) = (BTreeMap::new(), BTreeMap::new());
         for (place, row) in rows.iter().enumerate() {
             phases.entry(row.phase).or_insert(place);

@@ -9,6 +9,7 @@ pub(super) fn tables(report: &Report) -> Vec<(Subject, Vec<Vec<String>>)> {
         (Subject::Load, &["sent", "success", "timed_out", "throughput", "goodput", "mean", "p50", "p99"][..]),
         (Subject::Service, &["messages", "rejected", "wasted", "busy_peak", "queue_peak"]),
         (Subject::Proxy, &["requests", "stuck", "success", "in_flight_peak", "wrongly_aborted"]),
+        (Subject::Guard, &["backlog_peak", "backlog", "dead"]),
         (Subject::Watch, &["min", "max", "last"]),
     ];
     let tables = tables.into_iter().map(|(subject, measures)| (subject, report.comparison(subject, measures)));
@@ -24,7 +25,7 @@ pub fn terminal(report: &Report, in_colour: bool) -> String {
     let has_load = tables.iter().any(|(subject, _)| *subject == Subject::Load);
     for (subject, mut rows) in tables {
         // With a built-in load, the hops behind it are detail, which the other reports have.
-        if !has_load || matches!(subject, Subject::Load | Subject::Watch) {
+        if !has_load || matches!(subject, Subject::Load | Subject::Guard | Subject::Watch) {
             blank_repeats(&mut rows);
             text += &format!("\n{}", table(&rows, 3));
         }

@@ -52,20 +52,7 @@ pub struct Rule {
 impl Rule {
     /// Reads a proxy's rules, and gives each a name of its own.
     pub fn read_all(nodes: &[Node], context: MatchContext) -> Result<Vec<Rule>, Mistake> {
-        if let Some(extra) = nodes.get(MAX_RULES) {
-            return Err(extra.mistake(format!("a proxy takes at most {MAX_RULES} rules")));
-        }
-        let mut uses = HashMap::new();
-        let read = |node: &Node| {
-            let (mut rule, is_named) = Rule::read(node, context)?;
-            match uses.entry(rule.name.clone()).and_modify(|uses| *uses += 1).or_insert(1) {
-                1 => {}
-                _ if is_named => return Err(node.mistake(format!("two rules are named `{}`: rename one", rule.name))),
-                copy => rule.name = format!("{}-{copy}", rule.name).into(),
-            }
-            Ok(rule)
-        };
-        nodes.iter().map(read).collect()
+        read_named(nodes, ("rules", MAX_RULES), |node| Rule::read(node, context), |rule| &mut rule.name)
     }
 
     /// Also returns whether it was given a name.
@@ -133,6 +120,31 @@ impl Rule {
     pub fn has_expired(&self) -> bool {
         self.schedule.has_expired()
     }
+}
+
+/// Reads a list in which each item ends up with a name of its own. `read` also says whether its name was given.
+pub fn read_named<T>(
+    nodes: &[Node],
+    (what, limit): (&str, usize),
+    read: impl Fn(&Node) -> Result<(T, bool), Mistake>,
+    name_of: fn(&mut T) -> &mut Arc<str>,
+) -> Result<Vec<T>, Mistake> {
+    if let Some(extra) = nodes.get(limit) {
+        return Err(extra.mistake(format!("a proxy takes at most {limit} {what}")));
+    }
+    let mut uses = HashMap::new();
+    let read = |node: &Node| {
+        let (mut item, is_named) = read(node)?;
+        let name = name_of(&mut item);
+        while let copy @ 2.. = *uses.entry(name.clone()).and_modify(|uses| *uses += 1).or_insert(1) {
+            if is_named {
+                return Err(node.mistake(format!("two {what} are named `{name}`: rename one")));
+            }
+            *name = format!("{name}-{copy}").into();
+        }
+        Ok(item)
+    };
+    nodes.iter().map(read).collect()
 }
 
 /// Names become label values, header values and parts of URLs.

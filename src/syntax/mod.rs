@@ -6,6 +6,7 @@ mod mistake;
 mod parse;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 pub use fields::Fields;
@@ -99,6 +100,11 @@ impl Node {
     /// The file or flag that this value stands in.
     pub fn origin(&self) -> &str {
         &self.source.name
+    }
+
+    /// This text as the name of a file, relative to the file in which it stands.
+    pub fn path(&self) -> Result<PathBuf, Mistake> {
+        Ok(Path::new(self.origin()).parent().unwrap_or(Path::new("")).join(self.text()?.trim()))
     }
 
     pub fn mistake(&self, message: impl Into<String>) -> Mistake {

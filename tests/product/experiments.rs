@@ -21,7 +21,7 @@ pub struct Ran {
     pub status: i32,
     pub out: String,
     pub json: Value,
-    tarpit: Tarpit,
+    pub tarpit: Tarpit,
 }
 
 pub fn finish(mut tarpit: Tarpit) -> Ran {

@@ -13,6 +13,7 @@ mod incidents;
 mod pressure;
 mod reload;
 mod remote;
+mod spool;
 mod support;
 mod tcp;
 mod toxiproxy;

@@ -1,6 +1,7 @@
 """`tarpit audit` on real clients, with known settings and with their defaults.
 
-The table in docs/audit.md is checked as far as AUDIT_WAIT seconds reach. All of it takes AUDIT_WAIT=330, and 25 minutes.
+The table in docs/audit.md is checked as far as AUDIT_WAIT seconds reach.
+All of it takes AUDIT_WAIT=330, and 25 minutes.
 """
 
 import json
@@ -76,7 +77,7 @@ ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
 def at_proxy(*words):
     """A command in whose words PROXY stands for the proxy's address."""
     quoted = ["'" + str(word).replace("'", "'\\''").replace("PROXY", "'$TARPIT_PROXY_DEFAULT'") + "'" for word in words]
-    return ["sh", "-c", "exec " + " ".join(quoted).replace("TRUSTED", "'$TARPIT_CA'")]
+    return ["sh", "-c", "exec " + " ".join(quoted).replace("TRUSTED", "'\"$TARPIT_CA\"'")]
 
 
 def audit(folder, upstream, wait, command, *flags, listen=0):

@@ -19,7 +19,8 @@ from support import PATIENCE, ROOT, TARPIT, Process, accepts, free_ports, run
 
 FOLDER = ROOT / "dashboards"
 BOARDS = {path.stem: json.loads(path.read_text()) for path in sorted((FOLDER / "grafana").glob("*.json"))}
-PANELS = {panel["title"]: panel for board in BOARDS.values() for panel in board["panels"]}
+CHARTS = [panel for board in BOARDS.values() for panel in board["panels"] if panel["type"] != "row"]
+PANELS = {panel["title"]: panel for panel in CHARTS}
 WINDOW = 8
 
 # The loops around the shop are closed, so the outage ends in a state that does not depend on the machine's speed: every
@@ -41,7 +42,12 @@ services:
     routes: { /send: [{ work: 5ms }] }
     rules: [{ name: down, hang: request }]
     guards: [{ breaker: 50% }, { timeout: 50ms }]
+  audit:
+    routes: { /log: [] }
+    rules: [{ name: busy, respond: 503 }]
+    guards: [{ spool: { dir: spool-WORKERS, max_backoff: 500ms } }]
 load:
+  audit: { to: audit/log, users: WORKERS, think: 1h }
   checkout: { to: shop/checkout, users: 20, think: 200ms, timeout: 60s }
   browse: { to: shop/browse, users: 5, think: 200ms, timeout: 60s }
   search: { to: search/find, rate: 20/s }
@@ -147,7 +153,7 @@ def test_the_committed_json_is_what_the_generator_writes(tmp_path):
     written = {path.name: path.read_text() for path in tmp_path.iterdir()}
     assert written == {path.name: path.read_text() for path in (FOLDER / "grafana").iterdir()}
     assert set(BOARDS) == {"overview", "cascade", "timers"}
-    assert len(PANELS) == sum(len(board["panels"]) for board in BOARDS.values())
+    assert len(PANELS) == len(CHARTS)
 
 
 def test_promtool_accepts_the_configuration_and_the_alerts_pass_their_tests():
@@ -182,10 +188,16 @@ def test_variables_and_annotations_have_values(prometheus, name):
     for variable in BOARDS[name]["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         values[variable["name"]] = {labels[label] for labels, _ in prometheus.query(series)}
-    proxies = {"gone", "shop", "inventory", "search", "ads", "mail"}
+    proxies = {"gone", "shop", "inventory", "search", "ads", "mail", "audit"}
     assert values == {"job": {"tarpit"}, "instance": set(prometheus.instances), "proxy": proxies}
     (annotation,) = BOARDS[name]["annotations"]["list"]
-    assert {labels["rule"] for labels, _ in prometheus.query(annotation["expr"])} == {"stuck", "slow", "deaf", "down"}
+    assert {labels["rule"] for labels, _ in prometheus.query(annotation["expr"])} == {
+        "stuck",
+        "slow",
+        "deaf",
+        "down",
+        "busy",
+    }
 
 
 def about(value):
@@ -241,3 +253,10 @@ def test_timers_and_goodput(prometheus):
     assert (shares["search find"], shares["ads banner"], shares["mail send"]) == (approx(1), 0, 0)
     assert "shop browse" not in shares
     assert sum(prometheus.panel("Breakers").values()) == 2
+
+
+def test_a_backlog_adds_up_and_its_age_does_not(prometheus):
+    assert prometheus.panel("Spool backlog")["audit spool waiting"] == sum(WORKERS)
+    assert WINDOW <= prometheus.panel("Oldest spooled message")["audit spool"] <= 28
+    assert prometheus.panel("Spool deliveries")["audit spool failed"] > 0
+    assert prometheus.panel("Dead messages") == {"audit spool": 0}

@@ -33,6 +33,7 @@ SHORTENED = {
     "7-huge-reply": [3],
     "8-retry-storm": [1, 1.5, 3.5],
     "9-real-service": [1, 2],
+    "10-spool": [1, 3, 2],
 }
 
 

@@ -102,7 +102,7 @@ impl From<Refusal> for Failure {
             Refusal::NotFound(_) => Failure(StatusCode::NOT_FOUND, "proxy not found".into()),
             Refusal::Invalid(cause) => Failure::bad(cause),
             Refusal::Conflict(cause) => Failure(StatusCode::CONFLICT, cause),
-            Refusal::CannotListen(cause) => Failure(StatusCode::INTERNAL_SERVER_ERROR, cause),
+            Refusal::CannotListen(cause) | Refusal::Failed(cause) => Failure(StatusCode::INTERNAL_SERVER_ERROR, cause),
             Refusal::Stopping => Failure(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
         }
     }

@@ -88,7 +88,7 @@ impl Shape {
         }
         if shape.calls == 0 {
             let least = if shape.is_opaque { TLS_ALERT } else { 0 };
-            let answered = connections.values().flatten().filter(|turn| turn.sent > least && turn.received > 0);
+            let answered = connections.values().flatten().filter(|turn| turn.sent.min(turn.received) > least);
             let turn = answered.max_by_key(|turn| turn.sent_before).copied().unwrap_or_default();
             shape.has_handshake |= turn.received_before > 0 || turn.sent == 0;
             (shape.calls, shape.tcp, shape.answer) = (connections.len(), Some(turn), turn.received);
@@ -108,10 +108,8 @@ impl Shape {
             needs(!self.is_opaque, "the answer is encrypted; give an https:// or tls:// upstream and --tls")?;
             needs(self.answer > 0, "the answer has no body")?;
         }
-        if matches!(question, Question::Connect | Question::Write) {
-            needs(net::CAN_BLACKHOLE, "it takes Linux")?;
-        }
         Ok(match (question, self.tcp) {
+            (Question::Connect, _) if !net::CAN_BLACKHOLE => return Err("only Linux can make connects time out"),
             (Question::Connect, _) => Plan { watch: Some(Phase::Connecting), ..plan("outage: blackhole") },
             (Question::Handshake, _) => {
                 needs(self.has_handshake, "the call has no handshake").map(|()| plan("hang: accept"))?

@@ -37,9 +37,9 @@ pub fn read(run: &Run, plan: Plan, shape: &Shape, card: &Card) -> Probe {
     let has_no_tight_timer =
         !matches!(card.answer_to(Question::FirstByte), Some(Answer::Timer(time)) if *time < AT_ONCE * 2);
     let answer = match (question, timer) {
-        (Question::Connect | Question::Write, _) if attempts.is_empty() => {
-            Answer::Skipped("the caller's socket was not seen, as it is not on this machine's network".into())
-        }
+        (Question::Connect | Question::Write, _) if attempts.is_empty() => Answer::Skipped(
+            "the kernel did not list the caller's socket, so it may be in another network namespace".into(),
+        ),
         _ if !run.has_fired => {
             Answer::Skipped("the call did not reach the fault, so it differs from run to run".into())
         }
@@ -53,7 +53,10 @@ pub fn read(run: &Run, plan: Plan, shape: &Shape, card: &Card) -> Probe {
             Answer::Skipped("the caller does not wait for the answer's body".into())
         }
         (_, Some(timer)) => Answer::Timer(timer),
-        (_, None) => Answer::NoTimer(attempts.first().map_or(Duration::ZERO, |first| watched(first, run, plan.lasts))),
+        (_, None) => match attempts.iter().map(|attempt| watched(attempt, run, plan.lasts)).max() {
+            Some(time) if time >= AT_ONCE.min(plan.lasts) => Answer::NoTimer(time),
+            _ => Answer::Skipped("the fault did not keep the caller waiting".into()),
+        },
     };
     let backoff = attempts.windows(2).filter(|_| count > 1).filter_map(|pair| Some(pair[1].began - pair[0].ended?));
     Probe {

@@ -119,7 +119,7 @@ impl<'a> Stage<'a> {
                 Some(_) => tokio::time::sleep(pause.min(QUIET)).await,
             }
             let is_waiting = match watch {
-                Some(phase) => look(&mut sockets, setup.address.port(), phase)?,
+                Some(phase) => look(&mut sockets, setup.address.port(), phase),
                 None => setup.rules.all().iter().any(|armed| armed.switch.active() > 0),
             };
             if is_waiting || status.is_none() || !self.traces.is_empty() {
@@ -160,11 +160,12 @@ impl<'a> Stage<'a> {
     }
 }
 
-/// Notes which sockets toward `port` are in `phase`, and returns whether any is.
-fn look(sockets: &mut BTreeMap<u64, (Instant, Option<Instant>)>, port: u16, phase: Phase) -> std::io::Result<bool> {
-    let (present, now) = (net::sockets_toward(port, phase)?, Instant::now());
+/// Notes which sockets toward `port` are in `phase`, and returns whether any is. Where the kernel lists none, the
+/// probe is skipped.
+fn look(sockets: &mut BTreeMap<u32, (Instant, Option<Instant>)>, port: u16, phase: Phase) -> bool {
+    let (present, now) = (net::sockets_toward(port, phase).unwrap_or_default(), Instant::now());
     sockets.values_mut().for_each(|(_, left)| *left = left.or(Some(now)));
     // The kernel's list may skip a socket once, so one that is seen again has never left.
     present.iter().for_each(|socket| sockets.entry(*socket).or_insert((now, None)).1 = None);
-    Ok(!present.is_empty())
+    !present.is_empty()
 }

@@ -57,7 +57,7 @@ impl Orders {
         let (rule_nodes, guard_nodes) = (list("rules")?, list("guards")?);
         let read = |protocol| {
             let context = MatchContext { protocol, stage: Stage::Request, routes: None };
-            Ok((Rule::read_all(rule_nodes, context)?, Guard::read_all(guard_nodes, context)?))
+            Ok((Rule::read_all(rule_nodes, context)?, Guard::read_all(guard_nodes, context, false)?))
         };
         let (rules, guards) =
             read(Protocol::Http).or_else(|mistake: Mistake| read(Protocol::Tcp).map_err(|_| mistake))?;

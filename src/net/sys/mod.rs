@@ -2,6 +2,8 @@
 
 #[cfg(target_os = "linux")]
 mod linux;
+#[cfg(target_os = "linux")]
+mod peers;
 // Compiled into Linux test builds too, so that it is checked without a Mac.
 #[cfg(any(test, not(target_os = "linux")))]
 #[cfg_attr(target_os = "linux", allow(dead_code))]
@@ -13,10 +15,17 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-#[cfg(target_os = "linux")]
-pub use linux::*;
 #[cfg(not(target_os = "linux"))]
 pub use plain::*;
+#[cfg(target_os = "linux")]
+pub use {linux::*, peers::*};
+
+/// A state of a TCP socket, with Linux's number for it.
+#[derive(Clone, Copy)]
+pub enum Phase {
+    Open = 1,
+    Connecting = 2,
+}
 
 /// Has the runtime watch a descriptor.
 pub fn register<T: AsRawFd + Into<OwnedFd>>(owner: T, interest: Interest) -> io::Result<AsyncFd<T>> {

@@ -56,6 +56,10 @@ pub fn drop_packets(_: &Socket, _: bool) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
+pub fn sockets_toward(_: u16, _: super::Phase) -> io::Result<Vec<u32>> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
 pub fn can_drop_packets() -> bool {
     false
 }

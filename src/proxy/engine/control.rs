@@ -23,6 +23,8 @@ pub enum Refusal {
     NotFound(String),
     Conflict(String),
     CannotListen(String),
+    /// A spool's disk did.
+    Failed(String),
     Stopping,
 }
 
@@ -228,7 +230,11 @@ impl Refusal {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Refusal::Invalid(why) | Refusal::NotFound(why) | Refusal::Conflict(why) | Refusal::CannotListen(why) => why,
+            Refusal::Invalid(why)
+            | Refusal::NotFound(why)
+            | Refusal::Conflict(why)
+            | Refusal::CannotListen(why)
+            | Refusal::Failed(why) => why,
             Refusal::Stopping => "tarpit is shutting down",
         })
     }

@@ -5,6 +5,7 @@ mod control;
 mod doors;
 mod lease;
 mod running;
+mod spools;
 mod status;
 
 use std::collections::{BTreeMap, HashSet};
@@ -18,6 +19,7 @@ use certificates::Certificates;
 pub use control::{OpenConnections, Refusal};
 pub use lease::{Holder, Terms};
 use running::Running;
+pub use spools::SpoolInUse;
 pub use status::{ProxyStatus, Readings, RuleStatus};
 use tokio::sync::{Mutex, watch};
 
@@ -27,6 +29,7 @@ use super::{Proxy, Tap};
 use crate::config::{Config, ProxyConfig};
 use crate::metrics::{InForce, Metrics};
 use crate::net::Instant;
+use crate::spool::Levels;
 
 /// The source of whatever files and flags define. Any other source is a client of the API.
 const CONFIGURATION: &str = "configuration";
@@ -41,6 +44,8 @@ pub struct Options {
     pub tap: Option<Tap>,
     /// Evidence starts afresh whenever a rule is armed, so that it is about the latest trial.
     pub forgets_old_trouble: bool,
+    /// Each spool gets a new store inside its `dir`, which closing removes.
+    pub scratch_spools: bool,
     /// Where `tls: auto` keeps its authority.
     pub state_folder: Option<PathBuf>,
 }
@@ -52,6 +57,7 @@ pub struct Engine {
     options: Options,
     workers: Arc<Workers>,
     certificates: Certificates,
+    stores: spools::Stores,
     /// Locked for the whole of a change.
     state: Mutex<State>,
     /// A copy for readers, who must not wait for a change.
@@ -77,6 +83,7 @@ impl Engine {
             instance: rand::random(),
             certificates: Certificates::new(options.state_folder.clone()),
             options,
+            stores: Default::default(),
             state: Mutex::default(),
             proxies: ArcSwap::default(),
             next_expiry: watch::Sender::default(),
@@ -128,6 +135,12 @@ impl Engine {
                     .extend(states.map(|(state, is_in)| ([&proxy.name, &*posted.guard.name, state], is_in)));
             }
         }
+        let spools = self.spools();
+        in_force.spools.extend(spools.iter().map(|spool| {
+            let Levels { waiting, stranded, replying, dead, bytes, oldest_seconds, .. } = spool.levels();
+            let values = [waiting as f64, stranded as f64, replying as f64, dead as f64, bytes as f64, oldest_seconds];
+            ([spool.proxy.as_str(), &spool.guard], values)
+        }));
         self.metrics.scrape(in_force)
     }
 
@@ -157,7 +170,9 @@ impl Engine {
             running.retire(&self.workers, "shutdown").await;
         }
         drop(state);
+        let deadline = Instant::now() + patience;
         self.wait_for_connections(patience).await;
+        self.close_spools(deadline - Instant::now()).await;
     }
 
     pub async fn wait_for_connections(&self, patience: Duration) {
@@ -186,6 +201,8 @@ impl Engine {
             .map(|proxy| self.certificates.for_listener(proxy))
             .collect::<Result<_, _>>()
             .map_err(Refusal::Invalid)?;
+        self.open_spools(&wanted).await.map_err(Refusal::Invalid)?;
+        let spools_before = if self.options.scratch_spools && wanted.is_empty() { Vec::new() } else { self.spools() };
         let mut outgoing: Vec<_> =
             state.by_name.values_mut().filter(|running| replaced.contains(&running.proxy.name)).collect();
         let doors = doors::for_proxies(&wanted, &mut outgoing, &self.workers).await.map_err(Refusal::CannotListen)?;
@@ -215,6 +232,7 @@ impl Engine {
             removed.retire(&self.workers, source).await;
             tracing::info!(proxy, source, "removed");
         }
+        self.report_stranded(spools_before);
         Ok(())
     }
 

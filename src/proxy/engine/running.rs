@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
+use tokio_util::sync::DropGuard;
 
 use super::Engine;
 use super::certificates::ServerTls;
@@ -18,7 +19,7 @@ use crate::proxy::door::Door;
 use crate::proxy::setup::Routes;
 use crate::proxy::upstream::Upstream;
 use crate::proxy::worker::Workers;
-use crate::proxy::{Proxy, Setup};
+use crate::proxy::{Proxy, Setup, courier};
 use crate::rule::{Armed, RuleSet};
 
 pub struct Running {
@@ -34,6 +35,8 @@ pub struct Running {
     cleared: HashSet<Arc<str>>,
     text: u64,
     pub leases: Vec<Lease>,
+    /// One for each spool.
+    pub couriers: Vec<(Arc<Posted>, DropGuard)>,
 }
 
 impl Running {
@@ -59,7 +62,7 @@ impl Running {
             tap: engine.options.tap.clone(),
             warned: Default::default(),
         });
-        let (door, own_rules, own_guards, cleared, text, leases) = Default::default();
+        let (door, own_rules, own_guards, cleared, text, leases, couriers) = Default::default();
         Running {
             proxy,
             source: source.into(),
@@ -70,6 +73,7 @@ impl Running {
             cleared,
             text,
             leases,
+            couriers,
         }
     }
 
@@ -118,6 +122,14 @@ impl Running {
             source,
         )
         .await;
+        let mut kept = std::mem::take(&mut self.couriers);
+        kept.retain(|_| Arc::ptr_eq(&before.upstream, &self.proxy.setup().upstream));
+        for posted in self.own_guards.iter() {
+            let meter = || engine.metrics.spool(name, &posted.guard.name, courier::RESULTS);
+            let running = kept.extract_if(.., |(old, _)| Arc::ptr_eq(old, posted)).next();
+            let start = || Some((posted.clone(), courier::start(&self.proxy, posted, meter, &engine.workers)?));
+            self.couriers.extend(running.or_else(start));
+        }
     }
 
     pub async fn listen_again(&mut self, workers: &Arc<Workers>) -> Result<(), String> {
@@ -150,6 +162,7 @@ impl Running {
     /// Lifts its faults, and tells its connections to finish.
     pub async fn retire(&mut self, workers: &Workers, source: &str) {
         self.door = None;
+        self.couriers.clear();
         self.clear(None);
         self.refresh(workers, source).await;
         caller::notify(workers, &self.proxy, Notice::Drain).await;

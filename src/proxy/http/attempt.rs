@@ -6,13 +6,13 @@ use std::task::Waker;
 
 use http::header::{EXPECT, UPGRADE};
 use http::request::Parts;
-use http::{Method, Response};
+use http::{Method, Response, StatusCode};
 
 use super::Interim;
 use super::faulted::Faulted;
 use super::upstreams::Upstreams;
 use crate::fault::{Body, Hold};
-use crate::guard::{Chain, Next, Outcome};
+use crate::guard::{self, Chain, Next, Outcome};
 use crate::net::Instant;
 use crate::proxy::exchange::{Exchange, Holder};
 use crate::proxy::tcp::Side;
@@ -40,6 +40,14 @@ impl Next for Attempts<'_> {
     fn note_timeout(&self) {
         self.exchange.note_timeout();
     }
+
+    fn ask_for_body(&self) {
+        Response::builder().status(StatusCode::CONTINUE).body(()).into_iter().for_each(self.interim);
+    }
+
+    fn ends(&self) -> (IpAddr, String) {
+        (self.client, self.exchange.caller.proxy.setup.load().upstream().identity())
+    }
 }
 
 impl Attempts<'_> {
@@ -50,6 +58,9 @@ impl Attempts<'_> {
         let Some(guards) = guards else {
             return self.make(head, body).await;
         };
+        if guard::is_for_a_spool(&guards, &head) {
+            return Box::pin(guard::fetch_reply(&guards, &head)).await;
+        }
         let chain = Chain::new(&guards, &self.traffic(&head), self);
         chain.call(head, body).await
     }
@@ -89,7 +100,7 @@ impl Attempts<'_> {
         }
     }
 
-    fn traffic<'a>(&'a self, head: &'a Parts) -> Traffic<'a> {
+    pub fn traffic<'a>(&'a self, head: &'a Parts) -> Traffic<'a> {
         Traffic::request(self.client, head).on_route(self.exchange.route())
     }
 }

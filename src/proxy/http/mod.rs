@@ -3,11 +3,14 @@
 
 mod answer;
 mod attempt;
+mod delivery;
 mod faulted;
 mod h1;
 mod h2;
 mod translate;
 mod upstreams;
+
+pub use delivery::Delivery;
 
 use super::connection::Connection;
 use crate::net::End;

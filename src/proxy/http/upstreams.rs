@@ -31,6 +31,7 @@ pub struct Upstreams {
     pub caller: Rc<Caller>,
     /// The caller speaks HTTP/2.
     pub multiplexed: bool,
+    pinned: Option<Arc<Upstream>>,
     links: RefCell<Links>,
     /// Streams share the dial for an HTTP/2 connection, and its failure.
     dialling: Option<Box<Mutex<LastFailure>>>,
@@ -54,14 +55,17 @@ enum Link {
 
 impl Upstreams {
     pub fn new(caller: &Rc<Caller>, multiplexed: bool) -> Rc<Upstreams> {
-        let dialling = multiplexed.then(Box::default);
-        Rc::new(Upstreams {
-            caller: caller.clone(),
-            multiplexed,
-            links: RefCell::default(),
-            dialling,
-            tunnel: Cell::default(),
-        })
+        Upstreams::toward(caller, multiplexed, None)
+    }
+
+    /// For many exchanges at once, which all go to `upstream` even after a reload.
+    pub fn pinned(caller: &Rc<Caller>, upstream: Arc<Upstream>) -> Rc<Upstreams> {
+        Upstreams::toward(caller, true, Some(upstream))
+    }
+
+    fn toward(caller: &Rc<Caller>, multiplexed: bool, pinned: Option<Arc<Upstream>>) -> Rc<Upstreams> {
+        let (dialling, links, tunnel) = (multiplexed.then(Box::default), RefCell::default(), Cell::default());
+        Rc::new(Upstreams { caller: caller.clone(), multiplexed, pinned, links, dialling, tunnel })
     }
 
     pub async fn send(
@@ -117,7 +121,8 @@ impl Upstreams {
     }
 
     fn current_upstream(&self) -> Arc<Upstream> {
-        let (current, mut links) = (self.caller.proxy.setup.load().upstream.clone(), self.links.borrow_mut());
+        let current = self.pinned.clone().unwrap_or_else(|| self.caller.proxy.setup.load().upstream.clone());
+        let mut links = self.links.borrow_mut();
         if !links.upstream.as_ref().is_some_and(|known| Arc::ptr_eq(known, &current)) {
             *links = Links {
                 upstream: Some(current.clone()),

@@ -35,6 +35,7 @@ const MEASURES = [
     show: plain,
     whole: true,
   },
+  { title: "Backlog", note: "messages in each spool", subject: "guard", measure: "backlog", show: plain, whole: true },
   { title: "Watched", note: "the services' own metrics", subject: "watch", measure: "value", show: plain },
 ];
 

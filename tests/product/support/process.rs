@@ -171,11 +171,19 @@ impl Tarpit {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        kill_process(self.pid(), signal).unwrap();
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    pub fn wait_until_gone(&mut self) {
+        eventually("exit", || self.child.try_wait().unwrap().is_some());
     }
 
     pub fn wait(&mut self) -> i32 {
-        eventually("exit", || self.child.try_wait().unwrap().is_some());
+        self.wait_until_gone();
         self.child.wait().unwrap().code().unwrap()
     }
 

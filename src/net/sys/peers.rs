@@ -1,0 +1,52 @@
+//! Other programs' sockets, by way of sock_diag(7). They show what a caller does where no packet reaches tarpit.
+//! `/proc/net/tcp` has the same, but is far too slow to time anything by on a machine with many sockets.
+
+use std::io::{self, Read};
+
+use socket2::{Domain, Socket, Type};
+
+use super::Phase;
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+/// A netlink header, and `inet_diag_req_v2`.
+const REQUEST_SIZE: usize = 72;
+/// Within a netlink header and `inet_diag_msg`.
+const PORT_AT: usize = 22;
+const INODE_AT: usize = 84;
+
+/// The inode of each socket of this network namespace that is in `phase` toward `port`.
+pub fn sockets_toward(port: u16, phase: Phase) -> io::Result<Vec<u32>> {
+    let mut kernel = Socket::new(Domain::from(libc::AF_NETLINK), Type::DGRAM, Some(libc::NETLINK_SOCK_DIAG.into()))?;
+    let (mut found, mut answer) = (Vec::new(), vec![0; 32 << 10]);
+    for family in [libc::AF_INET, libc::AF_INET6] {
+        let mut request = [0; REQUEST_SIZE];
+        request[..4].copy_from_slice(&(REQUEST_SIZE as u32).to_ne_bytes());
+        request[4..6].copy_from_slice(&SOCK_DIAG_BY_FAMILY.to_ne_bytes());
+        request[6..8].copy_from_slice(&((libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16).to_ne_bytes());
+        request[16..18].copy_from_slice(&[family as u8, libc::IPPROTO_TCP as u8]);
+        request[20..24].copy_from_slice(&(1_u32 << phase as u8).to_ne_bytes());
+        kernel.send(&request)?;
+        loop {
+            let length = kernel.read(&mut answer)?;
+            let mut rest = &answer[..length];
+            while let Some((size, inode)) =
+                number_at(rest, 0).zip(number_at(rest, INODE_AT)).filter(|_| is_socket(rest))
+            {
+                found.extend((rest[PORT_AT..][..2] == port.to_be_bytes()).then_some(inode));
+                rest = rest.get((size as usize).max(INODE_AT).next_multiple_of(4)..).unwrap_or_default();
+            }
+            if !rest.is_empty() || length == 0 {
+                break;
+            }
+        }
+    }
+    Ok(found)
+}
+
+fn is_socket(message: &[u8]) -> bool {
+    message.get(4..6) == Some(&SOCK_DIAG_BY_FAMILY.to_ne_bytes())
+}
+
+fn number_at(message: &[u8], at: usize) -> Option<u32> {
+    message.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes)
+}
