@@ -1,6 +1,7 @@
 """Measures tarpit beside HAProxy and nginx, and beside Envoy and Toxiproxy when they are on PATH.
 
-Needs Linux, two cores, haproxy, nginx, wrk, h2load and openssl. Each proxy has one thread on one core, and the load
+Needs Linux, two cores, haproxy, nginx, wrk, h2load and openssl, and for `databases` PostgreSQL and Redis.
+Each proxy has one thread on one core, and the load
 and the origin share another. Tables go to stdout and progress to stderr. Exit status is 1 if a case could not be
 measured, and 2 if the run could not start; a missed target shows only in its table.
 """
@@ -16,7 +17,7 @@ import tempfile
 from http.client import HTTPException
 from pathlib import Path
 
-from cases import CASES
+from cases import CASES, USUAL
 from measure import progress
 from rig import Failure, Rig, find, limit_descriptors
 from servers import OPTIONAL, start_origin
@@ -36,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--seconds", type=positive, default=3, metavar="S", help="length of a round, where not fixed (default: 3)"
     )
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)} (default: all)")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)} (default: all but soak)")
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.cases if name not in CASES]:
         parser.error(f"unknown case {unknown[0]!r}; the cases are {', '.join(CASES)}")
@@ -84,7 +85,7 @@ def run(arguments: argparse.Namespace) -> bool:
             print(f"{peer} is left out: `{program}` is not on PATH.", flush=True)
     with tempfile.TemporaryDirectory(prefix="tarpit-bench-") as folder:
         rig = Rig(tarpit, arguments.rounds, arguments.seconds, cores[1], cores[0], Path(folder))
-        measured = [run_case(rig, name) for name in arguments.cases or CASES]
+        measured = [run_case(rig, name) for name in arguments.cases or USUAL]
     return all(measured)
 
 

@@ -18,10 +18,10 @@ TLS_CIPHER = "TLS_AES_128_GCM_SHA256"
 
 # Only `done` is defined, so no Lua runs for each request.
 _WRK_SUMMARY = """
-function done(s)
+function done(s, latency)
   local e = s.errors
-  print(string.format("[%d, %d, %d, %d]", s.requests, s.bytes, s.duration,
-    e.connect + e.read + e.write + e.status + e.timeout))
+  print(string.format("[%d, %d, %d, %d, %d, %d]", s.requests, s.bytes, s.duration,
+    e.connect + e.read + e.write + e.timeout, e.status, latency:percentile(99)))
 end
 """
 
@@ -31,15 +31,34 @@ class Work:
     requests: int
     size: int
     seconds: float
+    p99_ms: float = 0
 
 
-def wrk(rig: Rig, port: int, path: str, connections: int, seconds: int, core: int | None = None) -> Work:
-    flags = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s", "-s", rig.write(".lua", _WRK_SUMMARY)]
-    output = rig.run(["wrk", *flags, f"http://{HOST}:{port}{path}"], seconds + 60, core)
-    requests, size, microseconds, errors = json.loads(output.splitlines()[-1])
-    if errors or not requests:
+def wrk(
+    rig: Rig,
+    port: int,
+    path: str,
+    connections: int,
+    seconds: int,
+    core: int | None = None,
+    *,
+    script: str = "",
+    scheme: str = "http",
+    may_fail: bool = False,
+) -> Work:
+    """`script` is Lua that sets up the request. With `may_fail`, a broken connection counts as a request too."""
+    flags = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s"]
+    lua = rig.write(".lua", script + _WRK_SUMMARY)
+    output = rig.run(["wrk", *flags, "-s", lua, f"{scheme}://{HOST}:{port}{path}"], seconds + 60, core)
+    requests, size, microseconds, broken, refused, p99 = json.loads(output.splitlines()[-1])
+    if ((broken or refused) and not may_fail) or not requests + broken:
         raise Failure(f"wrk saw errors or no replies\n{output}")
-    return Work(requests, size, microseconds / 1e6)
+    return Work(requests + broken, size, microseconds / 1e6, p99 / 1000)
+
+
+def post_of(size: int) -> str:
+    """A script for `wrk`."""
+    return f'wrk.method = "POST"\nwrk.body = string.rep("x", {size})\n'
 
 
 def h2load(rig: Rig, url: str, flags: list[str], expect: str, seconds: int) -> Work:

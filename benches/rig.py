@@ -116,7 +116,7 @@ class Rig:
         return Path(path)
 
     @contextmanager
-    def spawn(self, command: Sequence[object], core: int) -> Iterator[Process]:
+    def spawn(self, command: Sequence[object], *cores: int) -> Iterator[Process]:
         program, *arguments = map(str, command)
         path = find(program)
         if path is None:
@@ -124,7 +124,7 @@ class Rig:
         log = self.write(".log")
         with ExitStack() as stack:
             # Set here and inherited, so that no thread of the child ever sees another core.
-            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, cores)
             try:
                 child = subprocess.Popen(
                     [path, *arguments],

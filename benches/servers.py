@@ -50,6 +50,8 @@ class Setup:
     rules: Sequence[Json] = ()
     peer_delay_ms: int = 0
     guards: Sequence[Json] = ()
+    # Beyond one, tarpit may use the load's core too.
+    threads: int = 1
 
     @property
     def upstream_port(self) -> int:
@@ -68,14 +70,14 @@ class Proxy:
         return metric(self.admin, *self.held_metric)
 
     def put_rule(self, name: str, rule: Json) -> None:
-        _call(self.admin, f"/api/proxies/bench/rules/{name}", rule, "PUT")
+        call(self.admin, f"/api/proxies/bench/rules/{name}", rule, "PUT")
 
     def remove_rule(self, name: str) -> None:
-        _call(self.admin, f"/api/proxies/bench/rules/{name}", method="DELETE")
+        call(self.admin, f"/api/proxies/bench/rules/{name}", method="DELETE")
 
     def is_ready(self) -> bool:
         try:
-            _call(self.admin, "/readyz")
+            call(self.admin, "/readyz")
         except (ConnectionRefusedError, Failure):
             return False
         return True
@@ -83,11 +85,11 @@ class Proxy:
 
 def metric(port: int, path: str, name: str) -> int:
     """The sum of the series that have this name."""
-    values = re.findall(rf"^{re.escape(name)}(?:{{.*}}|:)? (\S+)$", _call(port, path), re.MULTILINE)
+    values = re.findall(rf"^{re.escape(name)}(?:{{.*}}|:)? (\S+)$", call(port, path), re.MULTILINE)
     return round(sum(map(float, values)))
 
 
-def _call(port: int, path: str, body: Json | None = None, method: str = "GET") -> str:
+def call(port: int, path: str, body: Json | None = None, method: str = "GET") -> str:
     connection = HTTPConnection(HOST, port, timeout=60)
     try:
         connection.request(method, path, json.dumps(body) if body else None)
@@ -137,6 +139,14 @@ def start_origin(rig: Rig) -> Iterator[Origin]:
             listen {HOST}:{origin.port} backlog=4096;
             listen {HOST}:{origin.h2c_port} backlog=4096 http2;
             location / {{ return 200 "{"x" * 100}"; }}
+            # Unlike `return`, this reads the whole body first.
+            location /sink {{
+                client_max_body_size 0;
+                client_body_buffer_size 2m;
+                proxy_pass_request_body off;
+                proxy_set_header Content-Length "";
+                proxy_pass http://{HOST}:{origin.port}/;
+            }}
             location /sized/ {{ root "{rig.folder}"; sendfile on; }}
         }}
     """
@@ -158,7 +168,8 @@ def spawn_tarpit(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
         proxy["tls"] = {"cert": str(setup.tls.cert), "key": str(setup.tls.key)}
     rules = rig.write(".json", json.dumps({"proxies": {"bench": proxy}}))
     admin = rig.free_port()
-    with rig.spawn([rig.tarpit, "run", rules, "--threads", 1, "--admin", admin], rig.proxy_core) as process:
+    cores = [rig.proxy_core, rig.load_core][: setup.threads]
+    with rig.spawn([rig.tarpit, "run", rules, "--threads", setup.threads, "--admin", admin], *cores) as process:
         yield Proxy(process, port, admin, ("/metrics", "tarpit_in_flight"))
 
 
@@ -289,10 +300,10 @@ def _toxiproxy(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
     with rig.spawn(command, rig.proxy_core) as process:
         process.wait_for_port(admin)
         proxy = {"name": "bench", "listen": f"{HOST}:{port}", "upstream": f"{HOST}:{setup.upstream_port}"}
-        _call(admin, "/proxies", proxy, "POST")
+        call(admin, "/proxies", proxy, "POST")
         if setup.peer_delay_ms:
             toxic = {"type": "latency", "stream": "upstream", "attributes": {"latency": setup.peer_delay_ms}}
-            _call(admin, "/proxies/bench/toxics", toxic, "POST")
+            call(admin, "/proxies/bench/toxics", toxic, "POST")
         yield Proxy(process, port)
 
 

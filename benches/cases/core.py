@@ -1,11 +1,12 @@
-"""The cases. To add one, write a function that yields figures and list it in CASES; its docstring is its caption."""
+"""The headline figures: cost, precision, memory and control."""
 
 import json
 import resource
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import load
@@ -27,8 +28,6 @@ from servers import (
     Setup,
 )
 from tables import Bound, Figure
-
-Case = Callable[[Rig, Origin], Iterator[Figure]]
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CPU_PER_REQUEST = "CPU µs per request"
@@ -63,11 +62,11 @@ IDLE_RULES: list[Json] = [{"match": miss, **_FAULTS[n % len(_FAULTS)]} for n, mi
 IDLE_TCP_RULES: list[Json] = [{"match": {"client": f"10.{n}.0.0/16"}, "reset": "request"} for n in range(20)]
 
 
-def _million_requests(work: Work) -> float:
+def million_requests(work: Work) -> float:
     return work.requests / 1e6
 
 
-def _small_requests(rig: Rig, port: int, seconds: int) -> Work:
+def small_requests(rig: Rig, port: int, seconds: int) -> Work:
     return load.wrk(rig, port, SMALL_REPLY, 64, seconds)
 
 
@@ -77,7 +76,7 @@ def _delayed(origin: Origin, ms: int) -> Setup:
 
 def _against(rig: Rig, setup: Setup, name: str, baseline: Setup, limit: float) -> Figure:
     setups = {TARPIT: setup, name: baseline}
-    samples = measure.cpu_of_setups(rig, setups, partial(_small_requests, rig), _million_requests)
+    samples = measure.cpu_of_setups(rig, setups, partial(small_requests, rig), million_requests)
     return Figure(CPU_PER_REQUEST, samples, {name: limit})
 
 
@@ -94,16 +93,16 @@ def _hung_requests(proxy: Proxy) -> Iterator[None]:
 
 def http(rig: Rig, origin: Origin) -> Iterator[Figure]:
     """HTTP/1.1 on 64 keep-alive connections with 100-byte replies. tarpit has 20 rules that do not match."""
-    targets = {HAPROXY: 1.15, NGINX: 1.15, ENVOY: 0.3}
+    targets = {HAPROXY: 1, NGINX: 1.15, ENVOY: 0.25}
     setup = Setup(origin, rules=IDLE_RULES)
-    samples = measure.cpu(rig, setup, list(targets), partial(_small_requests, rig), _million_requests)
+    samples = measure.cpu(rig, setup, list(targets), partial(small_requests, rig), million_requests)
     yield Figure(CPU_PER_REQUEST, samples, targets)
 
 
 def tcp(rig: Rig, origin: Origin) -> Iterator[Figure]:
     """The traffic of `http`, relayed as TCP."""
     setup = Setup(origin, "tcp", "tcp", rules=IDLE_TCP_RULES)
-    samples = measure.cpu(rig, setup, [HAPROXY, TOXIPROXY], partial(_small_requests, rig), _million_requests)
+    samples = measure.cpu(rig, setup, [HAPROXY, TOXIPROXY], partial(small_requests, rig), million_requests)
     yield Figure(CPU_PER_REQUEST, samples, {HAPROXY: 1.1})
 
 
@@ -135,8 +134,8 @@ def delay(rig: Rig, origin: Origin) -> Iterator[Figure]:
         return statistics.median(calls) - expected, calls[len(calls) * 99 // 100] - expected, calls[0]
 
     samples = measure.warm(rig, _delayed(origin, ms), [ENVOY, TOXIPROXY], once)
-    yield Figure("Median excess, ms", measure.each(samples, lambda s: s[0]), {ENVOY: 0.4}, style=".3f")
-    yield Figure("p99 excess, ms", measure.each(samples, lambda s: s[1]), style=".3f")
+    yield Figure("Median excess, ms", measure.each(samples, lambda s: s[0]), {ENVOY: 0.25}, style=".3f")
+    yield Figure("p99 excess, ms", measure.each(samples, lambda s: s[1]), {ENVOY: 0.25}, style=".3f")
     never_early = Bound(f"at least {ms}", lambda fastest: fastest >= ms)
     fastest = measure.each(samples, lambda s: s[2])
     yield Figure("Fastest call of all rounds, ms", fastest, bound=never_early, style=".3f", summary=min)
@@ -166,7 +165,7 @@ def hung(rig: Rig, origin: Origin) -> Iterator[Figure]:
 
     samples = measure.fresh(rig, Setup(origin, rules=[{"hang": "request"}], peer_delay_ms=3_600_000), [ENVOY], once)
     memory, threads = measure.each(samples, lambda s: s[0]), measure.each(samples, lambda s: s[1])
-    yield Figure("Resident KiB added per request", memory, bound=Bound("at most 16", lambda kib: kib <= 16))
+    yield Figure("Resident KiB added per request", memory, bound=Bound("at most 12", lambda kib: kib <= 12))
     yield Figure(
         "Most threads in any round", threads, bound=Bound("fewer than 10", lambda n: n < 10), style=".0f", summary=max
     )
@@ -182,7 +181,7 @@ def h2(rig: Rig, origin: Origin) -> Iterator[Figure]:
 
     for upstream, version in upstreams.items():
         setup = Setup(origin, "h2c", upstream, rules=IDLE_RULES)
-        samples = measure.cpu(rig, setup, list(targets), send, _million_requests)
+        samples = measure.cpu(rig, setup, list(targets), send, million_requests)
         yield Figure(f"{version} origin: {CPU_PER_REQUEST}", samples, targets)
 
 
@@ -196,7 +195,7 @@ def tls(rig: Rig, origin: Origin) -> Iterator[Figure]:
         return load.h2load(rig, f"https://{HOST}:{port}{SMALL_REPLY}", flags, f"Cipher: {load.TLS_CIPHER}", seconds)
 
     setup = Setup(origin, tls=servers.certificate(rig), rules=IDLE_RULES)
-    yield Figure(CPU_PER_REQUEST, measure.cpu(rig, setup, list(targets), send, _million_requests), targets)
+    yield Figure(CPU_PER_REQUEST, measure.cpu(rig, setup, list(targets), send, million_requests), targets)
 
 
 def throttle(rig: Rig, origin: Origin) -> Iterator[Figure]:
@@ -232,11 +231,28 @@ def hung_h2(rig: Rig, origin: Origin) -> Iterator[Figure]:
 
 
 def rules(rig: Rig, origin: Origin) -> Iterator[Figure]:
-    """The traffic of `http` under 1,000 path rules that do not match, against 20 of them."""
-    # Every other one shares the request's first two segments.
-    paths = [f"/api/items/{n + 100}/**" if n % 2 else f"/service-{n}/*/orders" for n in range(1000)]
-    many: list[Json] = [{"match": {"path": path}, **_FAULTS[n % len(_FAULTS)]} for n, path in enumerate(paths)]
-    yield _against(rig, Setup(origin, rules=many), "tarpit with 20", Setup(origin, rules=many[:20]), 1.2)
+    """The traffic of `http` under 1,000 rules that do not match, against 20 of them."""
+
+    def on_paths(n: int) -> Json:
+        # Every other one shares the request's first two segments.
+        return {"path": f"/api/items/{n + 100}/**" if n % 2 else f"/service-{n}/*/orders"}
+
+    def mixed(n: int) -> Json:
+        kinds: list[Json] = [
+            {"path": "/api/**", "headers": {"x-tenant": f"t{n}"}},
+            {"headers": {f"x-flag-{n}": "*"}},
+            {"host": f"*.tenant-{n}.example"},
+            {"path": {"regex": rf"/v\d+/thing-{n}$"}},
+            {"path": f"/api/*/part-{n}"},
+            {"method": "GET", "query": {"page": f"9{n}"}},
+            {"client": f"10.{n % 256}.{n // 256}.0/24"},
+        ]
+        return kinds[n % len(kinds)]
+
+    for kind, matcher in {"Paths": on_paths, "Headers, hosts, regexes, queries and clients": mixed}.items():
+        many: list[Json] = [{"match": matcher(n), **_FAULTS[n % len(_FAULTS)]} for n in range(1000)]
+        figure = _against(rig, Setup(origin, rules=many), "tarpit with 20", Setup(origin, rules=many[:20]), 1.2)
+        yield replace(figure, title=f"{kind}: {figure.title}")
 
 
 def guard(rig: Rig, origin: Origin) -> Iterator[Figure]:
@@ -248,16 +264,16 @@ def load_(rig: Rig, origin: Origin) -> Iterator[Figure]:
     """The built-in generator, straight at the origin from a core of its own: on 64 connections, then open loop."""
     connections, rate, wrk = 64, 20_000, "wrk"
 
-    def million_requests(name: str) -> float:
+    def millions(name: str) -> float:
         if name == wrk:
-            return _million_requests(load.wrk(rig, origin.port, SMALL_REPLY, connections, rig.seconds, rig.proxy_core))
+            return million_requests(load.wrk(rig, origin.port, SMALL_REPLY, connections, rig.seconds, rig.proxy_core))
         return load.built_in(rig, origin.port, SMALL_REPLY, {"users": connections}, rig.seconds) / 1e6
 
     def error(_name: str) -> float:
         answered = load.built_in(rig, origin.port, SMALL_REPLY, {"rate": f"{rate}/s"}, rig.seconds)
         return 100 * (answered / rig.seconds / rate - 1)
 
-    samples = measure.interleave(rig, [TARPIT, wrk], lambda name: measure.tool_cpu(partial(million_requests, name)))
+    samples = measure.interleave(rig, [TARPIT, wrk], lambda name: measure.tool_cpu(partial(millions, name)))
     yield Figure(f"{CPU_PER_REQUEST}, start-up included", samples, {wrk: 1.5})
     samples = measure.interleave(rig, [TARPIT], error)
     within = Bound("within 1", lambda error: abs(error) <= 1)
@@ -357,24 +373,4 @@ def idle(rig: Rig, origin: Origin) -> Iterator[Figure]:
     yield Figure("From start until `/readyz` answers 200, ms", measure.each(samples, lambda s: s[2]), bound=PROMPT)
 
 
-CASES: Mapping[str, Case] = {
-    case.__name__.rstrip("_").replace("_", "-"): case
-    for case in (
-        http,
-        tcp,
-        bulk,
-        delay,
-        crowd,
-        hung,
-        h2,
-        tls,
-        throttle,
-        hung_h2,
-        rules,
-        guard,
-        load_,
-        long_run,
-        control,
-        idle,
-    )
-}
+CASES = [http, tcp, bulk, delay, crowd, hung, h2, tls, throttle, hung_h2, rules, guard, load_, long_run, control, idle]
