@@ -125,7 +125,7 @@ OVERVIEW = [
     ),
     single(
         "Errors that no rule asked for",
-        "Failed connects, handshakes and malformed messages, per second. Empty until there has been one.",
+        "Failed connects, handshakes and malformed messages, per second.",
         "ops",
         "proxy, cause",
         rate("connection_errors_total", "proxy, cause"),
@@ -270,7 +270,7 @@ TIMERS = [
 SPOOL = [
     Panel(
         "Spool backlog",
-        "Messages that wait to be delivered, those of them held for another upstream, and replies yet to be posted.",
+        "Messages that wait to be delivered, those held for another upstream, and replies yet to be posted.",
         "short",
         {
             f"{legend(GUARD)} {word}": gauge("sum", f"spool_{metric}", GUARD)

@@ -17,6 +17,10 @@ pub use embedded::{Counters, Error, Proxy};
 #[doc(hidden)]
 pub mod cli;
 
+#[cfg(any(fuzzing, test))]
+#[doc(hidden)]
+pub mod fuzz;
+
 mod embedded;
 
 mod experiment;

@@ -21,6 +21,13 @@ impl Token {
         if text.trim().is_empty() { Err("the admin token is empty".into()) } else { Ok(Token(header)) }
     }
 
+    fn is_in(&self, given: &HeaderValue) -> bool {
+        let (scheme, expected) = self.0.as_bytes().split_at("Bearer ".len());
+        let given =
+            given.as_bytes().split_at_checked(scheme.len()).filter(|(word, _)| word.eq_ignore_ascii_case(scheme));
+        given.is_some_and(|(_, token)| token.trim_ascii().ct_eq(expected).into())
+    }
+
     pub fn header(&self) -> HeaderValue {
         self.0.clone()
     }
@@ -64,12 +71,7 @@ impl Access {
             Access::Local if head.headers.contains_key(HOST) && !host.is_some_and(is_local) => {
                 Some(error(StatusCode::FORBIDDEN, "without a token, the Host must be localhost or a loopback address"))
             }
-            Access::Token(Token(expected))
-                if !head
-                    .headers
-                    .get(AUTHORIZATION)
-                    .is_some_and(|given| given.as_bytes().ct_eq(expected.as_bytes()).into()) =>
-            {
+            Access::Token(token) if !head.headers.get(AUTHORIZATION).is_some_and(|given| token.is_in(given)) => {
                 let mut answer = error(StatusCode::UNAUTHORIZED, "missing or invalid auth token");
                 answer.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
                 Some(answer)

@@ -13,7 +13,7 @@ use crate::finding;
 use crate::guard::Guard;
 use crate::proxy::{Engine, Holder, OpenConnections, ProxyStatus, Refusal, RuleStatus, Terms};
 use crate::report::Finding;
-use crate::rule::{MAX_RULES, Rule, read_name};
+use crate::rule::{Rule, read_name};
 use crate::syntax::{Mistake, Node, unknown};
 use crate::units;
 
@@ -54,7 +54,7 @@ async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
         (["proxies"], "GET") => {
             json(ok, Overview { proxies: engine.status().await, findings: finding::of_proxies(engine) })
         }
-        (["openapi.json"] | ["proxies"], _) => wrong_method("GET"),
+        (["openapi.json"] | ["proxies"], _) => wrong_method("GET, HEAD"),
 
         (["rules"], "DELETE") => lifted(engine.clear(None, None, source).await?),
         (["rules"], _) => wrong_method("DELETE"),
@@ -69,7 +69,7 @@ async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
         (["proxies", proxy, "rules"], "GET") => json(ok, json!({ "rules": engine.status_of(proxy).await?.rules })),
         (["proxies", proxy, "rules"], "POST") => put_rule(engine, proxy, None, call, source).await?,
         (["proxies", proxy, "rules"], "DELETE") => lifted(engine.clear(Some(proxy), None, source).await?),
-        (["proxies", _, "rules"], _) => wrong_method("GET, POST, DELETE"),
+        (["proxies", _, "rules"], _) => wrong_method("GET, HEAD, POST, DELETE"),
 
         (["proxies", proxy, "rules", rule], "GET") => json(ok, rule_status(engine, proxy, rule).await?),
         (["proxies", proxy, "rules", rule], "PUT") => put_rule(engine, proxy, Some(rule), call, source).await?,
@@ -78,7 +78,7 @@ async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
             engine.clear(Some(proxy), Some(rule), source).await?;
             json(ok, RuleStatus { armed: false, active: 0, expires_in_seconds: None, ..status })
         }
-        (["proxies", _] | ["proxies", _, "rules", _], _) => wrong_method("GET, PUT, DELETE"),
+        (["proxies", _] | ["proxies", _, "rules", _], _) => wrong_method("GET, HEAD, PUT, DELETE"),
 
         (["proxies", proxy, "leases", holder], "PUT") => put_lease(engine, proxy, holder, call, source).await?,
         (["proxies", proxy, "leases", holder], "DELETE") => {
@@ -94,12 +94,12 @@ async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
 async fn route_spool(engine: &Engine, call: &Call, path: &[&str], method: &str) -> Result<Answer, Refusal> {
     let (verb, id) = match (path, method) {
         ([], "GET") => (Verb::Count, None),
-        ([], _) => return Ok(wrong_method("GET")),
+        ([], _) => return Ok(wrong_method("GET, HEAD")),
         (["messages", id @ .., "retry"], "POST") if id.len() < 2 => (Verb::Retry, id.first()),
         (["messages", .., "retry"], _) => return Ok(wrong_method("POST")),
         (["messages", id @ ..], "GET") if id.len() < 2 => (Verb::Read, id.first()),
         (["messages", id @ ..], "DELETE") if id.len() < 2 => (Verb::Purge, id.first()),
-        (["messages"] | ["messages", _], _) => return Ok(wrong_method("GET, DELETE")),
+        (["messages"] | ["messages", _], _) => return Ok(wrong_method("GET, HEAD, DELETE")),
         _ => return Err(no_such_path()),
     };
     let given = parameters(call, verb.parameters(id.is_some()))?;
@@ -123,21 +123,12 @@ async fn put_proxy(engine: &Engine, name: &str, call: &Call, source: &str) -> Re
         let proxy = (Node::from_json(&own_name.into()), Node::from_json(&body.into()));
         Config::read_proxies(&[proxy], &mut Files::forbidden()).map_err(invalid)
     });
-    let before = engine.proxy(name.trim()).ok().map(|proxy| proxy.setup());
-    let status = if before.is_some() { StatusCode::OK } else { StatusCode::CREATED };
+    let status = if engine.proxy(name.trim()).is_ok() { StatusCode::OK } else { StatusCode::CREATED };
     for mut config in read.await.map_err(|error| Refusal::Invalid(error.to_string()))?? {
         // Its rules are leased like any other that comes this way, so that they end too.
-        let (rules, proxy) = (std::mem::take(&mut config.rules), config.name.clone());
-        let armed = before.iter().flat_map(|setup| setup.rules.all());
-        let others = armed.filter(|armed| rules.iter().all(|rule| rule.name != armed.rule.name));
-        if others.count() + rules.len() > MAX_RULES {
-            return Err(Refusal::Conflict(format!("a proxy takes at most {MAX_RULES} rules")));
-        }
-        engine.put_proxy(config, OpenConnections::Finish, source).await?;
-        for rule in rules {
-            let length = lease_of(&rule, lease);
-            engine.put_lease(&proxy, Terms::for_rule(rule, length), source).await?;
-        }
+        let rules = std::mem::take(&mut config.rules).into_iter().map(|rule| (lease_of(&rule, lease), rule));
+        let leases = rules.map(|(length, rule)| Terms::for_rule(rule, length)).collect();
+        engine.put_proxy(config, leases, OpenConnections::Finish, source).await?;
     }
     Ok(json(status, engine.status_of(name.trim()).await?))
 }

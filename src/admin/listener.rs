@@ -104,9 +104,10 @@ impl Admin {
 
         let too_large =
             || error(StatusCode::PAYLOAD_TOO_LARGE, &format!("the body is over the limit of {} MiB", MAX_BODY >> 20));
-        let declared = body.size_hint().lower();
+        if body.size_hint().lower() > MAX_BODY as u64 {
+            return too_large();
+        }
         let body = match tokio::time::timeout(PATIENCE, Limited::new(body, MAX_BODY).collect()).await {
-            _ if declared > MAX_BODY as u64 => return too_large(),
             Ok(Ok(body)) => body.to_bytes(),
             Ok(Err(cause)) if cause.is::<LengthLimitError>() => return too_large(),
             _ => return error(StatusCode::BAD_REQUEST, "the body did not arrive whole"),

@@ -95,7 +95,8 @@ impl Call {
     /// For the log: which API, from where, and with what program.
     fn source(&self, api: &str) -> String {
         let agent = self.head.headers.get(http::header::USER_AGENT).and_then(|agent| agent.to_str().ok());
-        let agent = agent.map(|agent| format!(" ({})", agent.chars().take(40).collect::<String>()));
+        let agent =
+            agent.map(|agent| format!(" ({})", agent.chars().take_while(|c| *c != ' ').take(40).collect::<String>()));
         format!("{api} from {}{}", self.peer.ip(), agent.unwrap_or_default())
     }
 }

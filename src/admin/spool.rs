@@ -78,9 +78,10 @@ pub async fn perform(
         return Err(Refusal::Invalid(unknown("state", state, STATES.into_iter())));
     }
     let is_on = |name| given.get(name).is_some_and(|value: &String| value != "false");
-    let action = |spool: &SpoolInUse| match verb {
-        Verb::Purge => Action::Purge,
-        _ => Action::Retry(spool.upstream.clone().filter(|_| is_on("redirect"))),
+    let action = |spool: &SpoolInUse| match (verb, spool.present.clone()) {
+        (Verb::Purge, _) => Action::Purge,
+        (_, Some(present)) if is_on("redirect") => Action::Redirect(present),
+        (_, present) => Action::Retry(present),
     };
     let done = |count: usize| json!({ if verb == Verb::Purge { "purged" } else { "retried" }: count });
     if let Some(id) = id {
@@ -89,31 +90,39 @@ pub async fn perform(
         return match verb {
             Verb::Read => Ok(show(spool, &entry, content, is_on("body"))),
             _ if spool.store.act_on(id, action(spool)).await.map_err(Refusal::Failed)? => Ok(done(1)),
-            _ => Err(Refusal::Conflict("that message has been delivered, and its request is no longer kept".into())),
+            _ if entry.state == State::Delivered => {
+                Err(Refusal::Conflict("that message has been delivered, and its request is no longer kept".into()))
+            }
+            _ => Err(Refusal::Conflict(format!(
+                "that message is for {}: `redirect` sends it to the new address",
+                entry.destination
+            ))),
         };
     }
     match (verb, state.as_deref()) {
         (Verb::Count, _) => Ok(json!({ "spools": spools.iter().map(count).collect::<Vec<_>>() })),
         (Verb::Read, state) => list(&spools, state, given).await,
         (_, None) => Err(Refusal::Invalid(format!("name a message, or a state: one of {}", STATES.join(", ")))),
-        (Verb::Retry, Some("stranded")) if !is_on("redirect") => Err(Refusal::Invalid(
-            "stranded messages move only with `redirect`, which sends them to the new upstream".into(),
-        )),
         (_, state) => {
-            let mut all = 0;
-            for (spool, group) in
-                spools.iter().flat_map(|spool| groups(spool, state).into_iter().map(move |group| (spool, group)))
-            {
-                all += spool.store.act_on_all(group, action(spool)).await.map_err(Refusal::Failed)?;
+            let (mut chosen, mut applied) = (0, 0);
+            for (spool, groups) in spools.iter().map(|spool| (spool, groups(spool, state))) {
+                chosen += groups.iter().map(|group| group.count).sum::<i64>();
+                applied += spool.store.act_on_all(groups, action(spool)).await.map_err(Refusal::Failed)?;
             }
-            Ok(done(all))
+            match (verb, chosen, applied) {
+                (Verb::Retry, 1.., 0) if matches!(state, Some("stranded" | "dead")) => Err(Refusal::Conflict(
+                    "those messages are for another upstream or `reply_to`: `redirect` sends them to the new one"
+                        .into(),
+                )),
+                _ => Ok(done(applied)),
+            }
         }
     }
 }
 
 async fn find(spools: &[SpoolInUse], id: Id) -> Result<(&SpoolInUse, Entry, Option<Content>), Refusal> {
     for spool in spools {
-        if let Some((entry, content)) = spool.store.get(id).await.map_err(Refusal::Failed)? {
+        if let Some((entry, content)) = spool.store.get(id, |_| true).await.map_err(Refusal::Failed)? {
             return Ok((spool, entry, content));
         }
     }
@@ -140,10 +149,8 @@ async fn list(spools: &[SpoolInUse], state: Option<&str>, given: &Parameters) ->
 
 fn groups(spool: &SpoolInUse, state: Option<&str>) -> Vec<Group> {
     let mut groups = spool.store.groups();
-    groups.retain(|group| match state {
-        Some("stranded") => group.is_stranded(spool.upstream.as_deref()),
-        Some("dead") => group.state.is_dead(),
-        state => state.is_none_or(|state| state == group.state.name()),
+    groups.retain(|group| {
+        state.is_none_or(|state| state == group.state.shown(&group.destination, spool.present.as_ref()))
     });
     groups
 }
@@ -156,19 +163,19 @@ fn count(spool: &SpoolInUse) -> Value {
 
 fn describe(spool: &SpoolInUse, entry: &Entry) -> Value {
     let time = |millis: Millis| Timestamp::from_millisecond(millis).ok().map(|time| format!("{time:.3}"));
-    let is_stranded =
-        entry.state == State::Waiting && spool.upstream.as_ref().is_some_and(|now| *now != entry.upstream);
+    let state = entry.state.shown(&entry.destination, spool.present.as_ref());
     json!({
         "id": entry.id.to_string(),
         "number": entry.id.number,
         "proxy": spool.proxy,
         "guard": spool.guard,
-        "state": if is_stranded { "stranded" } else { entry.state.name() },
+        "state": state,
+        "has_reply": entry.state.has_reply(),
         "request": entry.request,
-        "upstream": Some(&entry.upstream).filter(|upstream| !upstream.is_empty()),
+        "destination": Some(&entry.destination).filter(|destination| !destination.is_empty()),
         "accepted": time(entry.accepted),
         "tries": entry.tries,
-        "next_try": time(entry.due).filter(|_| matches!(entry.state, State::Waiting | State::Replying) && !is_stranded),
+        "next_try": time(entry.due.max(entry.since)).filter(|_| matches!(state, "waiting" | "replying")),
         "failure": entry.failure,
     })
 }
@@ -187,7 +194,11 @@ fn show(spool: &SpoolInUse, entry: &Entry, content: Option<Content>, with_body: 
         }
     }
     let value = |name: &str, value: &[u8]| {
-        if HARMLESS.contains(&name) { String::from_utf8_lossy(value).into_owned() } else { HIDDEN.into() }
+        if HARMLESS.contains(&name) && !value.contains(&b'@') {
+            String::from_utf8_lossy(value).into_owned()
+        } else {
+            HIDDEN.into()
+        }
     };
     shown["headers"] = head
         .headers()

@@ -17,6 +17,8 @@ use crate::proxy::{Engine, Options};
 use crate::units;
 
 const DEFAULT_ADMIN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8474);
+/// Tells a tarpit that this one starts that the `TARPIT_ADMIN` it inherits is taken.
+const PARENT: &str = "TARPIT_PARENT_ADMIN";
 /// One worker passes some 50,000 requests a second, so more than a few are rarely of use.
 const MAX_DEFAULT_THREADS: usize = 4;
 
@@ -109,13 +111,15 @@ impl Args {
             }
             Ok::<_, String>(Some(bound))
         };
-        let admin_address =
-            match listen("--admin", self.admin.as_ref().map_or(Some(DEFAULT_ADMIN), |chosen| chosen.0)).await {
-                Err(_) if self.admin.is_none() && if_taken == TakenAdminPort::PickAnother => {
-                    listen("--admin", Some(SocketAddr::new(DEFAULT_ADMIN.ip(), 0))).await?
-                }
-                bound => bound?,
-            };
+        let wanted = self.admin.as_ref().map_or(Some(DEFAULT_ADMIN), |chosen| chosen.0);
+        let is_inherited =
+            wanted.is_some_and(|wanted| std::env::var(PARENT).is_ok_and(|parent| parent == wanted.to_string()));
+        let admin_address = match listen("--admin", wanted).await {
+            Err(_) if is_inherited || (self.admin.is_none() && if_taken == TakenAdminPort::PickAnother) => {
+                listen("--admin", Some(SocketAddr::new(DEFAULT_ADMIN.ip(), 0))).await?
+            }
+            bound => bound?,
+        };
         let metrics_address = listen("--metrics", self.metrics).await?;
         Ok(Process { admin, admin_address, metrics_address, ports_file: self.ports_file.clone() })
     }
@@ -134,7 +138,10 @@ impl Process {
     pub fn announce(&self) -> Result<Vec<(String, String)>, String> {
         self.admin.is_ready.set(true);
         self.write_ports_file()?;
-        let admin = self.admin_address.map(|address| ("TARPIT_ADMIN".to_owned(), address.to_string()));
+        let admin = self
+            .admin_address
+            .into_iter()
+            .flat_map(|address| ["TARPIT_ADMIN", PARENT].map(|name| (name.to_owned(), address.to_string())));
         let ca = self.engine().authority_file().map(|file| ("TARPIT_CA".to_owned(), file.display().to_string()));
         Ok(self.engine().variables().into_iter().chain(admin).chain(ca).collect())
     }

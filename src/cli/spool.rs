@@ -57,7 +57,7 @@ enum Command {
     Retry {
         #[command(flatten)]
         chosen: Chosen,
-        /// Send them to the proxy's present upstream, although they were accepted for another
+        /// Send them to the proxy's present upstream or `reply_to`, although they were stored for another
         #[arg(long, conflicts_with = "dir")]
         redirect: bool,
     },
@@ -115,7 +115,7 @@ pub async fn spool(args: Args) -> Exit {
             let listed =
                 rows(&answer["messages"], &["id", "proxy", "state", "accepted", "request", "failure", "tries"], 6);
             format!(
-                "{}{} of {} messages.\n",
+                "{}Listed: {} of {}.\n",
                 listed.unwrap_or_default(),
                 answer["messages"].as_array().map_or(0, Vec::len),
                 answer["total"]
@@ -149,9 +149,8 @@ async fn from_folder(dir: &Path, verb: Verb, id: Option<&str>, given: &Parameter
     if !dir.join(FILE).exists() {
         return Err(format!("{} is not a spool: it has no {FILE}", dir.display()).into());
     }
-    let store = Arc::new(Store::open(dir)?);
-    let alone =
-        SpoolInUse { proxy: "-".into(), guard: "-".into(), upstream: None, store: store.clone(), posts_replies: false };
+    let store = Arc::new(Store::open(dir, verb != Verb::Purge)?);
+    let alone = SpoolInUse { proxy: "-".into(), guard: "-".into(), present: None, store: store.clone() };
     let answer = spool::perform(vec![alone], verb, id, given).await;
     store.close().await;
     Ok(answer?)

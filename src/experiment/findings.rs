@@ -60,7 +60,7 @@ pub fn of_variant(scenario: &Scenario, phases: &[Phase], Observed { mut hops, sa
     found.extend(facts);
     found.extend(scenario.names(Subject::Proxy).filter_map(|name| run.amplification(name)));
     found.extend(scenario.names(Subject::Service).filter_map(|name| wasted_work(phases, name)));
-    found.extend(hurt.iter().filter_map(|(load, _)| run.recovery(load)));
+    found.extend(hurt.iter().filter(|(_, harm)| harm.measure == "success").filter_map(|(load, _)| run.recovery(load)));
     found.extend(advice);
     found
 }
@@ -110,10 +110,9 @@ impl Run<'_> {
     fn healthy_route(&self, load: &Load, Harm { measure, unit, before, during }: &Harm) -> Option<Finding> {
         let (name, mut path) = (&load.name, BTreeSet::new());
         let is_known = service::trace_calls(&self.scenario.services, &load.target, &mut path);
-        let is_faulted = |hop: &Hop| hop.evidence.trouble.faulted > 0;
         // A URL may lead straight to a proxy or a sidecar that has a fault.
         let may_be_direct = path.is_empty() && (!self.scenario.remotes.is_empty() || self.is_aimed_at_a_proxy(load));
-        if may_be_direct || self.hops.iter().any(|hop| is_faulted(hop) && path.contains(&hop.name)) {
+        if may_be_direct || self.hops.iter().any(|hop| hop.is_faulted() && path.contains(&hop.name)) {
             return None;
         }
         let subject = match is_known {

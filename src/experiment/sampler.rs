@@ -134,6 +134,7 @@ impl<'a> Sampler<'a> {
             hops.sort_by_cached_key(|hop| {
                 self.sources.scenario.names(Subject::Proxy).position(|name| name == hop.name)
             });
+            hops.iter_mut().for_each(|hop| hop.has_fault = self.fired.iter().any(|(proxy, _)| *proxy == hop.name));
             self.observed.hops = hops;
         }
     }
@@ -268,7 +269,7 @@ impl<'a> Sampler<'a> {
         for spool in self.sources.engine.spools() {
             let levels = spool.levels();
             let [backlog, dead] = by_name.entry(spool.guard).or_default();
-            (*backlog, *dead) = (*backlog + (levels.waiting + levels.replying) as f64, *dead + levels.dead as f64);
+            (*backlog, *dead) = (*backlog + levels.unfinished() as f64, *dead + levels.dead as f64);
         }
         for (name, [backlog, dead]) in by_name {
             let key = |measure| Subject::Guard.key(&name, measure);

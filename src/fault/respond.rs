@@ -36,8 +36,8 @@ pub(super) fn read(node: &Node, protocol: Protocol) -> Result<(Point, Step), Mis
         None if reply.grpc_status.is_none() => {
             return Err(node.mistake("`respond` needs `status: 503` or a `grpc_status`"));
         }
-        Some(StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED) => {
-            fields.forbid(&["body"], "cannot go with 204 or 304")?
+        Some(StatusCode::NO_CONTENT | StatusCode::RESET_CONTENT | StatusCode::NOT_MODIFIED) => {
+            fields.forbid(&["body"], "cannot go with 204, 205 or 304")?
         }
         _ => {}
     }

@@ -105,9 +105,18 @@ pub trait Layer {
     fn poll_item(&mut self, cx: &mut Context<'_>, body: &mut Body) -> Poll<Item> {
         body.poll_item(cx)
     }
+
+    /// Gets what is left of the body when its reader lets go.
+    fn unwanted(&mut self, _rest: Body) {}
 }
 
-struct Layered<L> {
+impl<L: Layer> Drop for Layered<L> {
+    fn drop(&mut self) {
+        self.layer.unwanted(std::mem::take(&mut self.body));
+    }
+}
+
+struct Layered<L: Layer> {
     body: Body,
     layer: L,
 }

@@ -24,7 +24,7 @@ pub fn saturation(hops: &[Hop]) -> Option<Finding> {
 }
 
 pub fn hurt_routes(hops: &[Hop]) -> Vec<Finding> {
-    let has_faults = hops.iter().any(|hop| hop.evidence.trouble.faulted > 0);
+    let has_faults = hops.iter().any(Hop::is_faulted);
     let hurt = hops.iter().filter(|hop| has_faults && hop.limit().is_some());
     let routes = hurt.flat_map(|hop| hop.evidence.unfaulted_losses.iter().map(move |route| (&hop.name, route)));
     let describe = |(name, (route, lost)): (&String, &(String, u64))| {

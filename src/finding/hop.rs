@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{millis, show};
 use crate::metrics::{Evidence, Plateau, STUCK_AFTER, Times};
-use crate::report::{Finding, Unit};
+use crate::report::Finding;
 
 /// Fewer calls than this prove nothing.
 pub(super) const ENOUGH: u64 = 3;
@@ -22,6 +22,8 @@ const AMPLIFIED: f64 = 1.05;
 pub struct Hop {
     pub name: String,
     pub evidence: Evidence,
+    /// A rule has acted here, perhaps on no call that tarpit saw, as an outage does.
+    pub has_fault: bool,
     /// The tightest timeout guard that covers all its calls.
     pub guard_timer: Option<Duration>,
     /// The hops that its upstream calls. `None` if that is not known.
@@ -47,10 +49,14 @@ impl Limit {
 }
 
 impl Hop {
+    pub fn is_faulted(&self) -> bool {
+        self.has_fault || self.evidence.trouble.faulted > 0
+    }
+
     pub fn is_troubled(&self) -> bool {
         let Evidence { good, trouble, .. } = &self.evidence;
         let is_far_slower = good.count() >= 20 && trouble.lost.quantile(0.5) > STUCK_AFTER.max(good.quantile(1.0) * 10);
-        trouble.faulted > 0
+        self.is_faulted()
             || matches!(self.limit(), Some(Limit::Caller(_) | Limit::Guard(_)))
             || (trouble.lost.count() >= ENOUGH && is_far_slower)
             || trouble.retries >= ENOUGH
@@ -84,11 +90,12 @@ impl Hop {
 
     pub(super) fn pool_size(&self, traffic_goes_on: bool) -> Option<Finding> {
         let (Plateau { level, length, has_refilled, .. }, name) = (self.plateau()?, &self.name);
-        let seen = format!("calls in flight levelled off there, and no new one came for {}", show(length));
-        let text = match has_refilled || traffic_goes_on {
-            true => format!("The caller of `{name}` appears to have a pool of {level}: {seen}."),
-            false => format!("Unless its traffic ended, the caller of `{name}` has a pool of {level}: {seen}."),
-        };
+        let text = format!(
+            "Calls in flight to `{name}` levelled off at {level}, and no new one came for {}. That is the size of a \
+             pool in its caller or further out{}.",
+            show(length),
+            if has_refilled || traffic_goes_on { "" } else { ", unless the traffic itself had paused" },
+        );
         Some(Finding::new("pool_size", name, text, &[("size", level as f64), ("lull_ms", millis(length))]))
     }
 
@@ -108,7 +115,10 @@ impl Hop {
             }
             Limit::Beyond(time) => {
                 let text = match trouble.gave_up.count() {
-                    0 => format!("The caller of `{name}` never gave up: it has waited {} for one call.", show(time)),
+                    0 => format!(
+                        "The caller of `{name}` has no timer under {}: it waited that long, and never gave up.",
+                        show(time)
+                    ),
                     _ => format!(
                         "The caller of `{name}` showed no timer under {}: it waited that long, and then left all its \
                          calls at once, as a program does when it ends.",
@@ -134,11 +144,9 @@ impl Hop {
 
     pub(super) fn left_behind(&self) -> Option<Finding> {
         let (name, trouble) = (&self.name, &self.evidence.trouble);
-        let (left, share) = (trouble.left_behind, trouble.left_behind as f64 / trouble.calls().max(1) as f64);
+        let left = trouble.left_behind;
         let text = format!(
-            "{left} calls ({}) had reached `{name}` when they were given up on. Unless it notices that, it finishes \
-             them for nobody.",
-            Unit::Share.show(Some(share.min(1.0)))
+            "{left} calls had reached `{name}` when they were given up on. Unless it notices that, it finishes them for nobody."
         );
         let has_timer = self.gives_up_over_time() || trouble.timed_out.count() >= ENOUGH;
         (left >= ENOUGH && has_timer && !self.counts_waste)

@@ -1,5 +1,5 @@
-//! Says what happened and what to change. Pure: evidence in, sentences out. Each finding gives its figures, and is
-//! left out where the evidence is thin.
+//! Says what happened and what to change. Each finding gives its figures, and is left out where the evidence is thin.
+//! This file gathers the evidence, and the others are pure.
 
 mod across;
 mod hop;
@@ -30,6 +30,7 @@ pub fn hops(engine: &Engine) -> Vec<Hop> {
         name: proxy.name.clone(),
         evidence: engine.metrics.evidence(&proxy.name),
         guard_timer: proxy.setup().guards.iter().filter_map(|posted| posted.general_limit()).min(),
+        has_fault: proxy.setup().rules.all().iter().any(|armed| armed.switch.active() > 0),
         ..Hop::default()
     });
     hops.collect()
@@ -40,7 +41,11 @@ pub fn of_proxies(engine: &Engine) -> Vec<Finding> {
     let stranded = engine.stranded().into_iter();
     let stranded =
         stranded.map(|held| Finding::new("stranded", &held.proxy, held.text, &[("messages", held.count as f64)]));
-    stranded.chain(of_hops(&hops(engine), Known::default())).collect()
+    let failing = engine.spools().into_iter().filter_map(|spool| {
+        let text = format!("The spool of `{}` refuses messages: {}", spool.proxy, spool.store.failure()?);
+        Some(Finding::new("spool_failing", &spool.proxy, text, &[("bytes", spool.levels().bytes as f64)]))
+    });
+    failing.chain(stranded).chain(of_hops(&hops(engine), Known::default())).collect()
 }
 
 pub fn of_hops(hops: &[Hop], known: Known) -> Vec<Finding> {

@@ -18,8 +18,8 @@ const SHORTEST: Duration = Duration::from_millis(50);
 
 pub fn timer(hop: &Hop) -> Option<Finding> {
     let (name, good, trouble) = (&hop.name, &hop.evidence.good, &hop.evidence.trouble);
-    let (p99, limit) = (good.quantile(0.99), hop.limit()?);
-    let timer = round_up((p99 * MARGIN).max(SHORTEST));
+    let (p99, limit) = (good.quantile(0.99), hop.limit().unwrap_or(Limit::Beyond(trouble.lost.mean())));
+    let timer = round_up((p99 * MARGIN).max(good.quantile(0.999)).max(SHORTEST));
     // The model knows nothing of retries.
     if good.count() < MIN_GOOD_CALLS
         || trouble.lost_to_faults < ENOUGH
@@ -41,11 +41,13 @@ pub fn timer(hop: &Hop) -> Option<Finding> {
     let [aborted_text, lost_text] = [aborted, lost].map(|share| Unit::Share.show(Some(share)));
     let [predicted_text, today_text] = [predicted, today].map(|rate| Unit::PerSecond.show(Some(rate)));
     let text = format!(
-        "Give calls to `{name}` a timer of {}. Of {} good calls (p99 {}) it would have aborted {aborted_text}. With \
-         {lost_text} of calls lost, {} would end {predicted_text}, against {so_far}{today_text} today.",
+        "Give calls to `{name}` a timer of {}. Of {} good calls (p99 {}, slowest {}) it would have aborted \
+         {aborted_text}. While {lost_text} of calls are lost, as during the fault, {} would end {predicted_text}, \
+         against {so_far}{today_text} today.",
         Time(timer),
         good.count(),
         show(p99),
+        show(good.quantile(1.0)),
         threads.map_or("each thread".to_owned(), |threads| format!("the pool of {threads}")),
     );
     let evidence = [

@@ -77,7 +77,7 @@ async fn a_pool_and_its_timer_are_found() {
     sleep(ms(5_000)).await;
     assert_eq!(hung.figure("pool_size", "size"), Some(12.0));
     hung.assert_near("timeout", "timeout_ms", 1_500.0);
-    assert!(hung.findings()[0].text.starts_with("The caller of `p` appears"));
+    assert!(hung.findings()[0].text.ends_with("further out."));
     assert_eq!(hung.figure("no_timeout", "calls"), None);
 }
 
@@ -89,7 +89,7 @@ async fn a_caller_without_a_timer_is_found_but_not_too_soon() {
     assert_eq!(hung.figure("no_timeout", "calls"), None);
     sleep(ms(3_500)).await;
     hung.assert_near("no_timeout", "waited_ms", 5_000.0);
-    assert!(hung.findings()[0].text.starts_with("Unless its traffic ended, the caller of `p` has a pool of 7"));
+    assert!(hung.findings()[0].text.ends_with("had paused.") && hung.figure("pool_size", "size") == Some(7.0));
 }
 
 #[tokio::test(start_paused = true, flavor = "local")]

@@ -13,6 +13,7 @@ mod timeout;
 
 use std::fmt;
 use std::net::IpAddr;
+use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +24,7 @@ use http::header::UPGRADE;
 use http::request::Parts;
 use http::{Method, Response, StatusCode};
 use retry::Retry;
-pub use spool::{MESSAGE_ID, Spool, Unread, read_body};
+pub use spool::{MESSAGE_ID, ReplyTo, Spool, Unread, read_body};
 use timeout::Timeout;
 
 use crate::fault::{Blame, Body, Break, Ending, Protocol, Reply};
@@ -51,6 +52,9 @@ pub trait Next {
 
     /// The caller's address, and the upstream's identity.
     fn ends(&self) -> (IpAddr, String);
+
+    /// Whether the proxy has one there now, whatever it had when the exchange began.
+    fn has_spool_in(&self, dir: &Path) -> bool;
 }
 
 pub struct Guard {
@@ -258,6 +262,10 @@ impl<N: Next> Next for Chain<'_, N> {
 
     fn ends(&self) -> (IpAddr, String) {
         self.inner.ends()
+    }
+
+    fn has_spool_in(&self, dir: &Path) -> bool {
+        self.inner.has_spool_in(dir)
     }
 }
 

@@ -36,6 +36,10 @@ impl Next for Upstream {
 
     fn ask_for_body(&self) {}
 
+    fn has_spool_in(&self, _: &Path) -> bool {
+        false
+    }
+
     fn ends(&self) -> (IpAddr, String) {
         ([127, 0, 0, 1].into(), String::new())
     }

@@ -8,8 +8,10 @@ use prometheus::{
     Result,
 };
 
-pub const DURATION_BUCKETS: &[f64] =
-    &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0];
+pub const DURATION_BUCKETS: &[f64] = &[
+    0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.125, 0.175, 0.25, 0.35, 0.5, 0.75, 1.0, 1.25,
+    1.75, 2.5, 3.5, 5.0, 7.5, 10.0, 15.0, 30.0, 60.0, 120.0, 300.0,
+];
 /// Each bound lies just above a common timeout, since a caller leaves a moment before or after its own.
 const GAVE_UP_BUCKETS: &[f64] =
     &[0.055, 0.11, 0.22, 0.275, 0.55, 1.1, 2.2, 3.3, 5.5, 11.0, 16.5, 22.0, 33.0, 66.0, 132.0, 330.0, 660.0];
@@ -17,7 +19,7 @@ const LATENESS_BUCKETS: &[f64] = &[0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.00
 
 pub const SPOOL_GAUGES: [(&str, &str); 6] = [
     ("spool_depth", "Messages that wait to be delivered."),
-    ("spool_stranded_messages", "Those of them that are held for another upstream."),
+    ("spool_stranded_messages", "Messages and replies that are held for another upstream or reply_to."),
     ("spool_replies_waiting", "Replies that wait to be posted."),
     ("spool_dead_messages", "Messages and replies that ran out of tries or time, and are kept."),
     ("spool_size_bytes", "In use of the spool's max_size."),

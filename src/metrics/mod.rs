@@ -36,6 +36,20 @@ const RETENTION: Duration = Duration::from_secs(3_600);
 const SLOWER_THAN_USUAL: u32 = 5;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
+const ERROR_CAUSES: [&str; 11] = [
+    "upstream_refused",
+    "upstream_timeout",
+    "upstream_unreachable",
+    "upstream_dns",
+    "upstream_loop",
+    "upstream_tls",
+    "upstream_protocol",
+    "caller_tls",
+    "malformed_request",
+    "out_of_descriptors",
+    "listener",
+];
+
 pub struct Metrics {
     families: Arc<Families>,
     workers: usize,
@@ -112,6 +126,8 @@ impl Metrics {
     pub fn proxy(&self, name: &str) -> ProxyMeter {
         self.proxies.lock().insert(name.to_owned(), Instant::now());
         self.sweep();
+        // A counter that appears with its first event hides that event from `rate()`.
+        ERROR_CAUSES.iter().for_each(|cause| drop(self.families.errors.with_label_values(&[name, cause])));
         ProxyMeter {
             name: name.to_owned(),
             families: self.families.clone(),

@@ -76,6 +76,17 @@ impl RouteMeter {
         &self.labels[1]
     }
 
+    /// Makes these series, at zero.
+    pub fn expecting(self: Arc<Self>, results: &[(Outcome, Code)]) -> Arc<Self> {
+        results.iter().for_each(|(outcome, code)| drop(self.requests(*outcome, *code)));
+        self
+    }
+
+    fn requests(&self, outcome: Outcome, code: Code) -> IntCounter {
+        let [proxy, route] = &self.labels;
+        self.families.requests.with_label_values(&[proxy, route, outcome.label(), &code.to_string()])
+    }
+
     pub(super) fn enter(&self, worker: usize, wait: Wait) -> usize {
         self.in_flight.raise();
         self.shards[worker].lock().waits.insert(wait)
@@ -105,8 +116,7 @@ impl RouteMeter {
         if let Some((.., counter)) = counters.iter().find(|(o, c, _)| (*o, *c) == (outcome, code)) {
             return counter.inc();
         }
-        let [proxy, route] = &self.labels;
-        let counter = self.families.requests.with_label_values(&[proxy, route, outcome.label(), &code.to_string()]);
+        let counter = self.requests(outcome, code);
         counter.inc();
         counters.push((outcome, code, counter));
     }

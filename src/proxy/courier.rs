@@ -1,33 +1,29 @@
-//! Takes a spool's messages to the upstream, and their replies to `reply_to`.
+//! Decides when a spool's messages and replies are tried, and what becomes of them.
 
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
-use http::{HeaderMap, HeaderName, HeaderValue, Request};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Proxy;
-use super::http::Delivery;
-use super::upstream::Upstream;
+use super::http::{Delivery, ReplyPost};
 use super::worker::Workers;
 use crate::guard::{MESSAGE_ID, Posted, Spool};
 use crate::metrics::GuardMeter;
+use crate::net::Instant;
 use crate::net::buffer::{self, Charge};
-use crate::net::client::Client;
-use crate::spool::{self, Change, Claim, Content, Entry, Line, Millis, Queue, State, Store};
+use crate::spool::{self, Change, Claim, Content, Entry, Millis, Queue, State, Store, UNTRIED};
 use crate::units::Time;
 
 pub const RESULTS: &[&str] = &["delivered", "failed", "dead", "reply_delivered", "reply_failed", "reply_dead"];
 const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
-/// While all tries fail, each place rests for up to this long, so that a large backlog does not hammer the upstream.
-const MAX_REST: Duration = Duration::from_secs(1);
-/// Between looks at a store that fails, and at what has expired.
+/// Between looks at a store that fails or at what has expired, and at most between rounds of repeats that all fail.
 const PAUSE: Duration = Duration::from_secs(1);
 /// Deliveries go on while the disk is full, until this many are waiting to be recorded.
 const MAX_UNRECORDED: usize = 20_000;
@@ -41,13 +37,11 @@ struct Courier {
     way: Way,
     /// Since the last success.
     failures: Cell<u32>,
-    stop: CancellationToken,
 }
 
 enum Way {
     Upstream(Delivery),
-    /// With the path.
-    Reply(Box<Client>, String),
+    Reply(Box<ReplyPost>),
 }
 
 /// They stop when the result is dropped, once their tries have ended. `None` if `posted` is not a spool.
@@ -59,71 +53,79 @@ pub fn start(
 ) -> Option<DropGuard> {
     let (spool, stop) = (posted.guard.spool()?.clone(), CancellationToken::new());
     let (store, proxy, posted, meter) = (spool.store.get()?.clone(), proxy.clone(), posted.clone(), Arc::new(meter()));
-    let (upstream, stopper): (Arc<Upstream>, _) = (proxy.setup().upstream.clone(), stop.clone().drop_guard());
+    let (upstream, stopper) = (proxy.setup().upstream.clone(), stop.clone().drop_guard());
     workers.on_next(move || {
         let to_upstream = (State::Waiting, upstream.config.identity(), Way::Upstream(Delivery::new(proxy, upstream)));
-        let to_caller = spool.reply_to.as_ref().map(|to| {
-            (
-                State::Replying,
-                String::new(),
-                Way::Reply(Client::new(to.endpoint.clone(), to.tls.clone()).into(), to.path.clone()),
-            )
-        });
-        for (state, upstream, way) in std::iter::once(to_upstream).chain(to_caller) {
-            let queue = Queue { state, upstream, in_order: spool.is_ordered, max_backoff: spool.max_backoff };
+        let to_caller = spool
+            .reply_to
+            .as_ref()
+            .map(|to| (State::Replying, to.identity(), Way::Reply(Box::new(ReplyPost::new(to)))));
+        for (state, destination, way) in std::iter::once(to_upstream).chain(to_caller) {
+            let queue = Queue { state, destination, in_order: spool.is_ordered, max_backoff: spool.max_backoff };
             let (spool, posted, store, meter) = (spool.clone(), posted.clone(), store.clone(), meter.clone());
-            let courier =
-                Courier { spool, posted, store, meter, queue, way, failures: Cell::new(0), stop: stop.clone() };
+            let courier = Courier { spool, posted, store, meter, queue, way, failures: Cell::new(0) };
             spawn_local(stop.clone().run_until_cancelled_owned(Rc::new(courier).run()));
         }
-        spawn_local(stop.run_until_cancelled_owned(expire(store, spool.keep)));
+        spawn_local(stop.run_until_cancelled_owned(expire(store, spool)));
     });
     Some(stopper)
 }
 
-async fn expire(store: Arc<Store>, keep: Duration) {
+async fn expire(store: Arc<Store>, spool: Arc<Spool>) {
     loop {
-        let before = spool::now() - keep.as_millis() as Millis;
-        match store.expire(before).await {
-            Ok(Some(next)) => {
-                sleep(until(next - before).min(keep).max(if next > before { PAUSE } else { Duration::ZERO })).await
-            }
-            Ok(None) => sleep(keep.max(PAUSE)).await,
+        let expired = spool.expired_by_now();
+        match store.expire(expired).await {
+            Ok(Some(next)) if next <= expired => {}
+            Ok(next) => sleep(next.map_or(spool.keep, |next| span(next - expired)).min(spool.keep).max(PAUSE)).await,
             Err(_) => sleep(PAUSE).await,
         }
     }
 }
 
 impl Courier {
+    /// A first try goes at once, which asks no more of the upstream than the caller would have. While all tries fail,
+    /// repeats go in rounds, so that a large backlog does not hammer it.
     async fn run(self: Rc<Self>) {
-        let (places, mut news) = (Arc::new(Semaphore::new(self.spool.concurrency)), self.store.news());
+        let concurrency = self.spool.concurrency;
+        let (places, mut news) = (Arc::new(Semaphore::new(concurrency)), self.store.news());
+        let (mut round_ends, mut left_in_round) = (Instant::now(), 0);
         while let Ok(first) = places.clone().acquire_owned().await {
-            let mut free: Vec<_> =
-                std::iter::once(first).chain(std::iter::from_fn(|| places.clone().try_acquire_owned().ok())).collect();
+            let others = std::iter::from_fn(|| places.clone().try_acquire_owned().ok());
+            let mut free: Vec<_> = std::iter::once(first).chain(others).collect();
+            let failed_rounds = self.failures.get() / concurrency as u32;
+            if failed_rounds == 0 || round_ends <= Instant::now() {
+                (round_ends, left_in_round) =
+                    (Instant::now() + self.spool.backoff(failed_rounds).min(PAUSE), concurrency);
+            }
             news.mark_unchanged();
-            let claimed = if self.has_room() {
-                self.store.claim(self.queue.clone(), free.len()).await
-            } else {
-                Ok(Default::default())
+            let most = if self.may_go() { free.len() } else { 0 };
+            let (claims, next) = match self.store.claim(self.queue.clone(), most, left_in_round).await {
+                Ok(claimed) => claimed,
+                Err(cause) => {
+                    tracing::error!("cannot read the spool in {}: {cause}", self.store.folder.display());
+                    sleep(self.spool.max_backoff.max(PAUSE)).await;
+                    continue;
+                }
             };
-            let (claims, next) = claimed.unwrap_or_else(|cause| {
-                tracing::error!("cannot read the spool in {}: {cause}", self.store.folder.display());
-                (Vec::new(), Some(spool::now() + self.spool.max_backoff.as_millis() as Millis))
-            });
+            left_in_round -= claims.iter().filter(|claim| claim.entry.due != UNTRIED).count();
             for (claim, place) in claims.into_iter().zip(std::iter::from_fn(|| free.pop())) {
                 spawn_local(self.clone().handle(claim, place));
             }
             if !std::mem::take(&mut free).is_empty() {
-                let _ = timeout(next.map_or(Duration::MAX, |due| until(due - spool::now())), news.changed()).await;
+                let due = next.map_or(Duration::MAX, |due| span(due - spool::now()));
+                let _ =
+                    timeout(if left_in_round == 0 { round_ends - Instant::now() } else { due }, news.changed()).await;
             }
         }
     }
 
-    /// A reply is never refused, so it is deliveries that wait once replies alone fill the store.
-    fn has_room(&self) -> bool {
-        let replies: i64 =
-            self.store.groups().iter().filter(|group| group.state.has_reply()).map(|group| group.size).sum();
-        self.queue.state != State::Waiting || replies as u64 <= self.spool.max_size
+    fn may_go(&self) -> bool {
+        let (groups, Queue { state, destination, in_order, .. }) = (self.store.groups(), &self.queue);
+        let would_overtake =
+            *in_order && groups.iter().any(|group| group.state == *state && group.destination != *destination);
+        // A reply is never refused, so it is deliveries that wait once replies alone fill the store.
+        let replies: i64 = groups.iter().filter(|group| group.state.has_reply()).map(|group| group.size).sum();
+        !would_overtake && (state.has_reply() || replies as u64 <= self.spool.max_size)
     }
 
     async fn handle(self: Rc<Self>, mut claim: Claim, place: OwnedSemaphorePermit) {
@@ -137,83 +139,85 @@ impl Courier {
         self.failures.update(|failures| if tried.is_ok() { 0 } else { failures.saturating_add(1) });
         let change = self.decide(&claim.entry, tried, is_damaged);
         self.count(&claim.entry, &change);
-        let is_recorded = claim.record(change.clone()).await.is_ok();
+        if claim.record(change.clone()).await.is_ok() {
+            return;
+        }
         if change.failure.is_some() {
-            // A failure that is not on record would be tried again at once.
-            let rest = if is_recorded {
-                self.spool.backoff(self.failures.get() / self.spool.concurrency as u32)
-            } else {
-                MAX_REST
-            };
-            drop(claim);
-            if !is_recorded || self.failures.get() as usize >= self.spool.concurrency {
-                self.stop.run_until_cancelled(sleep(rest.min(MAX_REST))).await;
-            }
-        } else if !is_recorded {
-            let (mut charge, mut place) = (Charge::default(), Some(place));
-            charge.set(change.reply.as_ref().map_or(0, |reply| reply.body.len()));
-            claim.step_aside();
-            place.take_if(|_| self.store.claimed() < MAX_UNRECORDED && buffer::has_room());
-            while self.stop.run_until_cancelled(sleep(PAUSE)).await.is_some()
-                && claim.record(change.clone()).await.is_err()
-            {}
+            // Without the record, it would be tried again at once.
+            return sleep(PAUSE).await;
+        }
+        let (mut charge, mut place) = (Charge::default(), Some(place));
+        charge.set(change.reply.as_ref().map_or(0, |reply| reply.body.len()));
+        claim.step_aside();
+        place.take_if(|_| self.store.claimed() < MAX_UNRECORDED && buffer::has_room());
+        while self.store.is_open() && claim.record(change.clone()).await.is_err() {
+            sleep(PAUSE).await;
         }
     }
 
     /// Gives the reply, if this was the way to the upstream.
     async fn send(&self, entry: &Entry, content: Content) -> Result<Option<Content>, String> {
         let id = HeaderValue::try_from(entry.id.to_string()).map_err(|error| error.to_string())?;
-        let (mut labels, stored) = (HeaderMap::new(), content.head.headers());
-        labels.insert(MESSAGE_ID, id.clone());
+        let mut labels = HeaderMap::from_iter([(MESSAGE_ID, id.clone())]);
         labels.insert("x-tarpit-attempt", entry.tries.saturating_add(1).into());
-        labels.extend((!stored.contains_key(IDEMPOTENCY_KEY)).then(|| (IDEMPOTENCY_KEY, id.clone())));
-        let (client, path) = match &self.way {
+        if entry.state.has_reply() || !content.head.headers().contains_key(IDEMPOTENCY_KEY) {
+            labels.insert(IDEMPOTENCY_KEY, id);
+        }
+        match &self.way {
             Way::Upstream(delivery) => {
-                return delivery.send(&self.posted, content, labels, self.spool.max_body).await.map(Some);
+                delivery.send(&self.posted, content, labels, self.spool.max_body).await.map(Some)
             }
-            Way::Reply(client, path) => (client, path),
-        };
-        let Line::Reply { status } = content.head.line else { return Err("it is not a reply".into()) };
-        labels.extend(
-            [CONTENT_TYPE, CONTENT_ENCODING]
-                .into_iter()
-                .filter_map(|name| Some((name.clone(), stored.get(name)?.clone()))),
-        );
-        labels.insert(CONTENT_LENGTH, content.body.len().into());
-        labels.insert("x-tarpit-status", status.into());
-        // A spool in front of the receiver gives the message an id of its own.
-        labels.insert("x-tarpit-in-reply-to", id);
-        let mut request = Request::post(path).body(content.body).map_err(|error| error.to_string())?;
-        *request.headers_mut() = labels;
-        match async { client.send(request).await?.finish().await }.await {
-            Ok(status) if status.is_success() => Ok(None),
-            Ok(status) => Err(format!("`reply_to` answered {}", status.as_u16())),
-            Err(failure) => Err(format!("`reply_to` failed: {failure}")),
+            Way::Reply(post) => post.send(content, labels).await.map(|()| None),
         }
     }
 
     fn decide(&self, entry: &Entry, tried: Result<Option<Content>, String>, is_damaged: bool) -> Change {
-        let (now, tries) = (spool::now(), entry.tries.saturating_add(1));
-        let done = Change { state: State::Delivered, since: entry.since, due: now, tries, failure: None, reply: None };
-        match tried {
-            Ok(reply @ Some(_)) if self.spool.reply_to.is_some() => {
-                Change { state: State::Replying, since: now, tries: 0, reply, ..done }
-            }
-            Ok(reply) => Change { reply, ..done },
-            Err(cause) if is_damaged || self.spool.gives_up(tries, until(now - entry.since)) => {
-                let state = if entry.state.has_reply() { State::DeadReply } else { State::Dead };
-                Change { state, failure: Some(cause), ..done }
-            }
-            Err(cause) => {
-                let due = now + self.spool.backoff(tries).as_millis() as Millis;
-                Change { state: entry.state, due, failure: Some(cause), ..done }
+        let (now, tries, since) = (spool::now(), entry.tries.saturating_add(1), entry.since);
+        let done = Change {
+            state: State::Delivered,
+            destination: String::new(),
+            since,
+            due: now,
+            tries,
+            failure: None,
+            reply: None,
+        };
+        match (tried, &self.spool.reply_to) {
+            (Ok(reply @ Some(_)), Some(to)) => Change {
+                state: State::Replying,
+                destination: to.identity(),
+                since: now,
+                due: UNTRIED,
+                tries: 0,
+                reply,
+                ..done
+            },
+            (Ok(reply), _) => Change { reply, ..done },
+            (Err(cause), _) => {
+                let failed = Change { destination: entry.destination.clone(), failure: Some(cause), ..done };
+                match is_damaged || self.spool.gives_up(tries, span(now - since)) {
+                    true => {
+                        Change { state: if entry.state.has_reply() { State::DeadReply } else { State::Dead }, ..failed }
+                    }
+                    false => Change {
+                        state: entry.state,
+                        due: now + self.spool.backoff(tries).as_millis() as Millis,
+                        ..failed
+                    },
+                }
             }
         }
     }
 
     fn count(&self, entry: &Entry, change: &Change) {
-        let result = usize::from(change.failure.is_some()) + usize::from(change.state.is_dead());
-        self.meter.count(RESULTS[result + if entry.state.has_reply() { RESULTS.len() / 2 } else { 0 }]);
+        self.meter.count(match (entry.state, change.state) {
+            (_, State::Dead) => "dead",
+            (_, State::DeadReply) => "reply_dead",
+            (_, State::Waiting) => "failed",
+            (State::Waiting, _) => "delivered",
+            (_, State::Replying) => "reply_failed",
+            (_, State::Delivered) => "reply_delivered",
+        });
         if let Some(cause) = change.failure.as_ref().filter(|_| change.state.is_dead()) {
             let (guard, number, tries) = (&*self.posted.guard.name, entry.id.number, change.tries);
             tracing::warn!(guard, tries, "message {number} is dead, and is kept: {cause}");
@@ -221,6 +225,6 @@ impl Courier {
     }
 }
 
-fn until(millis: Millis) -> Duration {
+fn span(millis: Millis) -> Duration {
     Duration::from_millis(millis.max(0) as u64)
 }

@@ -7,8 +7,20 @@ use super::upstream::Upstream;
 use crate::config::{OTHER_ROUTE, Route, UpstreamConfig};
 use crate::fault::{Protocol, Stage};
 use crate::guard::Posted;
-use crate::metrics::{Metrics, RouteMeter};
-use crate::rule::{MatchContext, RuleSet, Traffic};
+use crate::metrics::{Code, Metrics, Outcome, RouteMeter};
+use crate::rule::{Index, MatchContext, RuleSet, Traffic};
+
+/// The series of `requests_total` that exist from the start. One that appears with its first exchange hides from
+/// `rate()` all that came before its first scrape, which may be a whole short fault.
+const USUAL_ON_HTTP: [(Outcome, Code); 7] = [
+    (Outcome::Forwarded, Code::Http(200)),
+    (Outcome::Injected, Code::None),
+    (Outcome::Injected, Code::Http(503)),
+    (Outcome::Guarded, Code::Http(503)),
+    (Outcome::Guarded, Code::Http(504)),
+    (Outcome::UpstreamError, Code::Http(502)),
+    (Outcome::Abandoned, Code::None),
+];
 
 #[derive(Clone)]
 pub struct Setup {
@@ -40,21 +52,27 @@ impl Setup {
 
 pub struct Routes {
     named: Vec<(Route, Arc<RouteMeter>)>,
+    index: Index,
     other: Arc<RouteMeter>,
 }
 
 impl Routes {
-    pub fn new(proxy: &str, routes: Vec<Route>, metrics: &Metrics) -> Routes {
+    pub fn new(proxy: &str, protocol: Protocol, routes: Vec<Route>, metrics: &Metrics) -> Routes {
+        let index = Index::new(routes.iter().map(|route| &route.matcher).enumerate());
+        let on_tcp = Outcome::ALL.map(|outcome| (outcome, Code::None));
+        let usual: &[_] = if protocol == Protocol::Http { &USUAL_ON_HTTP } else { &on_tcp };
+        let meter = |route: &str| metrics.route(proxy, route).expecting(usual);
         let with_meter = |route: Route| {
-            let meter = metrics.route(proxy, &route.name);
+            let meter = meter(&route.name);
             (route, meter)
         };
-        Routes { named: routes.into_iter().map(with_meter).collect(), other: metrics.route(proxy, OTHER_ROUTE) }
+        Routes { named: routes.into_iter().map(with_meter).collect(), index, other: meter(OTHER_ROUTE) }
     }
 
     /// The first route that matches, and whether it is a streaming one.
     pub fn choose(&self, traffic: &Traffic) -> (&Arc<RouteMeter>, bool) {
-        let found = self.named.iter().find(|(route, _)| route.matcher.matches(traffic));
+        let candidates = self.index.candidates(traffic);
+        let found = candidates.iter().map(|at| &self.named[*at]).find(|(route, _)| route.matcher.matches(traffic));
         found.map_or((&self.other, false), |(route, meter)| (meter, route.streaming))
     }
 }

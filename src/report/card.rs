@@ -39,6 +39,8 @@ pub struct Probe {
     pub rule: Option<String>,
     pub answer: Answer,
     pub attempts: usize,
+    /// There might have been more.
+    pub is_cut_off: bool,
     /// From the end of each attempt to the start of the next.
     pub backoff: Vec<Duration>,
 }
@@ -90,18 +92,22 @@ impl Card {
         let mut notes: Vec<_> = self.notes.iter().map(|note| paragraph(note)).collect();
         for probe in &self.probes {
             let (name, cause) = probe.question.words();
+            let at_least = if probe.is_cut_off { "at least " } else { "" };
             let (result, effect) = match (&probe.answer, probe.question) {
                 (Answer::Skipped(why), _) => {
                     notes.push(paragraph(&format!("{name} was skipped: {why}.")));
                     continue;
                 }
-                (Answer::Timer(time), _) => (show(*time), format!("holds a thread for {}", show(probe.total(*time)))),
+                (Answer::Timer(time), _) => {
+                    (show(*time), format!("holds a thread for {at_least}{}", show(probe.total(*time))))
+                }
                 (Answer::NoTimer(time), _) => {
-                    (format!("none within {}", plain(*time)), "holds a thread for longer".into())
+                    (format!("none within {}", plain(*time)), format!("holds a thread for over {}", plain(*time)))
                 }
                 (Answer::Counted, _) if probe.attempts > 1 => {
-                    ("retried".into(), format!("gets {} times the calls", probe.attempts))
+                    ("retried".into(), format!("gets {at_least}{} times the calls", probe.attempts))
                 }
+                (Answer::Counted, _) if probe.is_cut_off => ("unknown".into(), "may yet get another call".into()),
                 (Answer::Counted, _) => ("not retried".into(), "gets no further call".into()),
                 (Answer::Flag(true), Question::LostReply) => ("repeated".into(), "has the work done again".into()),
                 (Answer::Flag(false), Question::LostReply) => {
@@ -111,7 +117,13 @@ impl Card {
                 (Answer::Flag(false), _) => ("refused".into(), "is seen to be a failure".into()),
             };
             let rule = probe.rule.clone().unwrap_or_default();
-            rows.push(vec![name.into(), result, probe.attempts.to_string(), format!("{cause} {effect}"), rule]);
+            rows.push(vec![
+                name.into(),
+                result,
+                format!("{at_least}{}", probe.attempts),
+                format!("{cause} {effect}"),
+                rule,
+            ]);
         }
         let pauses: Vec<_> =
             self.most_attempts().iter().flat_map(|probe| &probe.backoff).map(|pause| show(*pause)).collect();
@@ -158,7 +170,7 @@ impl Probe {
     }
 
     fn json(&self) -> Value {
-        let mut probe = json!({ "name": self.question.name(), "rule": self.rule, "attempts": self.attempts });
+        let mut probe = json!({ "name": self.question.name(), "rule": self.rule, "attempts": self.attempts, "cut_off": self.is_cut_off });
         match &self.answer {
             Answer::Timer(time) => probe["ms"] = millis(*time).into(),
             Answer::NoTimer(time) => probe["none_within_ms"] = millis(*time).into(),

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
-use super::index::PathIndex;
+use super::index::Index;
 use super::matcher::Verdict;
 use super::schedule::{Timetable, Window};
 use super::{Rule, Statuses, Traffic, is_grpc, stable_hash};
@@ -113,8 +113,8 @@ pub struct RuleSet {
     in_exchange: Vec<usize>,
     per_turn: Vec<usize>,
     outages: Vec<usize>,
-    /// `in_exchange` again, by path.
-    by_path: PathIndex,
+    /// Of `in_exchange`.
+    index: Index,
 }
 
 impl RuleSet {
@@ -129,12 +129,7 @@ impl RuleSet {
             };
             group.push(index);
         }
-        for &index in &set.in_exchange {
-            match &all[index].rule.matcher.path_beginnings()[..] {
-                [] => set.by_path.insert(b"", index),
-                beginnings => beginnings.iter().for_each(|beginning| set.by_path.insert(beginning, index)),
-            }
-        }
+        set.index = Index::new(set.in_exchange.iter().map(|&at| (at, &all[at].rule.matcher)));
         RuleSet { all, ..set }
     }
 
@@ -168,7 +163,7 @@ impl RuleSet {
     pub fn for_request(&self, traffic: &Traffic, now: Instant) -> Plan {
         let mut plan = Plan::default();
         let Some(request) = traffic.request else { return plan };
-        for &order in &*self.by_path.candidates([traffic.path].into_iter().chain(traffic.decoded_path.as_deref())) {
+        for &order in &*self.index.candidates(traffic) {
             let armed = &self.all[order];
             let verdict = armed.rule.matcher.judge(traffic);
             if matches!(verdict, Verdict::No) || (armed.rule.fault.needs_grpc() && !is_grpc(&request.headers)) {

@@ -1,26 +1,156 @@
-//! Finds the rules that could match a path, in time that does not grow with those that could not.
+//! Finds the matchers that could match some traffic, in time that does not grow with those that could not.
+//!
+//! Each matcher is filed under one of its conditions: the one that it shares with the fewest others.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
+use std::net::IpAddr;
 
-/// A trie over the literal beginnings of paths. A rule that names no path sits at the root.
-pub struct PathIndex {
+use http::HeaderName;
+use regex::bytes::RegexSet;
+
+use super::matcher::{authority, host_forms};
+use super::{Matcher, Traffic};
+
+/// Fewer than this many are quicker to try one by one than to look up.
+const WORTH_FILING: usize = 4;
+
+/// A part of the traffic.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Field {
+    Path,
+    Host,
+    Method,
+    Route,
+    /// Its address, byte by byte.
+    Client,
+    Header(HeaderName),
+    Query(String),
+}
+
+/// Something that a field must have for a condition to hold.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Clue {
+    Beginning(Vec<u8>),
+    Regex(String),
+}
+
+#[derive(Default)]
+pub struct Index {
+    /// Candidates for all traffic.
+    unfiled: Vec<usize>,
+    fixed: Vec<(Field, Shelf)>,
+    headers: HashMap<HeaderName, Shelf>,
+    queries: HashMap<String, Shelf>,
+}
+
+/// The matchers that are filed under one field.
+struct Shelf {
+    /// A trie over beginnings.
     nodes: Vec<Node>,
+    /// With the matcher of each.
+    regexes: Option<(RegexSet, Vec<usize>)>,
 }
 
 #[derive(Default)]
 struct Node {
-    rules: Vec<usize>,
+    matchers: Vec<usize>,
     children: Vec<(u8, usize)>,
 }
 
-impl Default for PathIndex {
-    fn default() -> Self {
-        PathIndex { nodes: vec![Node::default()] }
+impl Index {
+    /// Each matcher comes with the number by which it is to be known.
+    pub fn new<'a>(matchers: impl Iterator<Item = (usize, &'a Matcher)>) -> Index {
+        let choices: Vec<_> = matchers.map(|(number, matcher)| (number, matcher.clues())).collect();
+        let mut uses = HashMap::<_, usize>::new();
+        choices.iter().flat_map(|(_, choices)| choices).for_each(|choice| *uses.entry(choice).or_default() += 1);
+        let (mut index, mut filed) = (Index::default(), HashMap::<&Field, Vec<(usize, &[Clue])>>::new());
+        for (number, choices) in &choices {
+            // Most traffic has one of a few methods, so that is the last resort.
+            match choices.iter().min_by_key(|choice| (choice.0 == Field::Method, uses[choice])) {
+                Some((field, clues)) => filed.entry(field).or_default().push((*number, clues)),
+                None => index.unfiled.push(*number),
+            }
+        }
+        let count =
+            |wanted: fn(&Field) -> bool| filed.iter().filter(|(field, _)| wanted(field)).map(|(_, on)| on.len()).sum();
+        let [on_headers, on_queries]: [usize; 2] =
+            [count(|field| matches!(field, Field::Header(_))), count(|field| matches!(field, Field::Query(_)))];
+        for (field, matchers) in filed {
+            match (field, Shelf::new(&matchers)) {
+                (Field::Header(name), Some(shelf)) if on_headers >= WORTH_FILING => {
+                    drop(index.headers.insert(name.clone(), shelf))
+                }
+                (Field::Query(name), Some(shelf)) if on_queries >= WORTH_FILING => {
+                    drop(index.queries.insert(name.clone(), shelf))
+                }
+                (_, Some(shelf)) if matchers.len() >= WORTH_FILING => index.fixed.push((field.clone(), shelf)),
+                _ => index.unfiled.extend(matchers.iter().map(|(number, _)| number)),
+            }
+        }
+        index.unfiled.sort_unstable();
+        index
+    }
+
+    /// In order.
+    pub fn candidates(&self, traffic: &Traffic) -> Cow<'_, [usize]> {
+        let mut found = Cow::from(&self.unfiled);
+        for (field, shelf) in &self.fixed {
+            let mut look_up = |text: &[u8]| shelf.add_candidates(text, &mut found);
+            match (field, traffic.request) {
+                (Field::Client, _) => look_up(&octets(traffic.client)),
+                (Field::Path, _) => [traffic.path].into_iter().chain(traffic.decoded_path.as_deref()).for_each(look_up),
+                (Field::Route, _) => look_up(traffic.route.as_bytes()),
+                (Field::Method, Some(request)) => look_up(request.method.as_str().as_bytes()),
+                (Field::Host, Some(request)) => host_forms(&authority(request).to_ascii_lowercase()).for_each(look_up),
+                _ => {}
+            }
+        }
+        if let Some(request) = traffic.request.filter(|_| !self.headers.is_empty()) {
+            let shelves = request.headers.iter().filter_map(|(name, value)| Some((self.headers.get(name)?, value)));
+            shelves.for_each(|(shelf, value)| shelf.add_candidates(value.as_bytes(), &mut found));
+        }
+        if let Some(query) =
+            traffic.request.filter(|_| !self.queries.is_empty()).and_then(|request| request.uri.query())
+        {
+            let shelves = form_urlencoded::parse(query.as_bytes())
+                .filter_map(|(name, value)| Some((self.queries.get(&*name)?, value)));
+            shelves.for_each(|(shelf, value)| shelf.add_candidates(value.as_bytes(), &mut found));
+        }
+        if let Cow::Owned(found) = &mut found {
+            found.sort_unstable();
+            found.dedup();
+        }
+        found
     }
 }
 
-impl PathIndex {
-    pub fn insert(&mut self, beginning: &[u8], rule: usize) {
+pub fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}
+
+impl Shelf {
+    /// `None` if the regular expressions are too large to compile together.
+    fn new(matchers: &[(usize, &[Clue])]) -> Option<Shelf> {
+        let (mut shelf, mut regexes, mut owners) =
+            (Shelf { nodes: vec![Node::default()], regexes: None }, Vec::new(), Vec::new());
+        for (number, clue) in matchers.iter().flat_map(|(number, clues)| clues.iter().map(|clue| (*number, clue))) {
+            match clue {
+                Clue::Beginning(beginning) => shelf.insert(beginning, number),
+                Clue::Regex(regex) => {
+                    regexes.push(regex);
+                    owners.push(number);
+                }
+            }
+        }
+        shelf.regexes = if regexes.is_empty() { None } else { Some((RegexSet::new(regexes).ok()?, owners)) };
+        Some(shelf)
+    }
+
+    fn insert(&mut self, beginning: &[u8], matcher: usize) {
         let mut at = 0;
         for &byte in beginning {
             at = self.child(at, byte).unwrap_or_else(|| {
@@ -30,24 +160,74 @@ impl PathIndex {
                 new
             });
         }
-        self.nodes[at].rules.push(rule);
+        self.nodes[at].matchers.push(matcher);
     }
 
-    /// In order, for any of `paths`.
-    pub fn candidates<'a>(&self, paths: impl IntoIterator<Item = &'a [u8]>) -> Cow<'_, [usize]> {
-        let mut found = Cow::from(&self.nodes[0].rules);
-        for path in paths {
-            let walk = path.iter().scan(0, |at, &byte| self.child(*at, byte).inspect(|next| *at = *next));
-            walk.flat_map(|at| &self.nodes[at].rules).for_each(|rule| found.to_mut().push(*rule));
+    fn add_candidates(&self, text: &[u8], found: &mut Cow<[usize]>) {
+        let walk = text.iter().scan(0, |at, &byte| self.child(*at, byte).inspect(|next| *at = *next));
+        [0].into_iter()
+            .chain(walk)
+            .flat_map(|at| &self.nodes[at].matchers)
+            .for_each(|matcher| found.to_mut().push(*matcher));
+        if let Some((set, owners)) = self.regexes.as_ref().filter(|(set, _)| set.is_match(text)) {
+            found.to_mut().extend(set.matches(text).iter().map(|at| owners[at]));
         }
-        if let Cow::Owned(found) = &mut found {
-            found.sort_unstable();
-            found.dedup();
-        }
-        found
     }
 
     fn child(&self, at: usize, byte: u8) -> Option<usize> {
         self.nodes[at].children.iter().find(|(edge, _)| *edge == byte).map(|(_, child)| *child)
     }
+}
+
+#[test]
+fn every_matcher_that_matches_is_a_candidate() {
+    use rand::prelude::*;
+
+    use crate::fault::{Protocol, Stage};
+    let conditions = [
+        &["path: /a", "path: /a/**", "path: '/*/b'", "path: '**/b'", "path: [/b, { regex: 'a$' }]", "path: '/a b'"][..],
+        &["host: x.test", "host: '*.TEST'", "host: 'x.test:81'", "host: { regex: '^X' }"],
+        &["headers: { k: a }", "headers: { k: '*' }", "headers: { j: 'a*b' }", "headers: { host: x.test }"],
+        &["query: { q: a b }", "query: { r: '*' }"],
+        &["method: GET", "method: [PUT, POST]"],
+        &["client: 10.1.0.0/17", "client: 0.0.0.0/0", "client: '::1'"],
+        &["route: r", "grpc: a"],
+        &["not: { path: /a }"],
+    ];
+    let context = super::MatchContext { protocol: Protocol::Http, stage: Stage::Request, routes: None };
+    let (mut rng, mut matches) = (rand::rngs::Xoshiro256PlusPlus::seed_from_u64(1), 0);
+    for size in [3, 10, 30, 100, 100, 100] {
+        let mut matcher = || {
+            let keys: Vec<_> = conditions
+                .iter()
+                .filter_map(|kind| kind.choose(&mut rng).copied().filter(|_| rng.random_bool(0.2)))
+                .collect();
+            Matcher::read(&crate::syntax::parse_inline("", &keys.join(", ")).unwrap(), context).unwrap()
+        };
+        let matchers: Vec<_> = (0..size).map(|_| matcher()).collect();
+        let index = Index::new(matchers.iter().enumerate());
+        for _ in 0..300 {
+            let mut pick = |options: &[&'static str]| *options.choose(&mut rng).unwrap();
+            let uri = [
+                pick(&["", "http://x.test"]),
+                pick(&["/a", "/a/b", "/b", "/%61", "/a%20b"]),
+                pick(&["", "?q=a+b", "?r="]),
+            ];
+            let request = http::Request::builder().method(pick(&["GET", "PUT"])).uri(uri.concat());
+            let request = request
+                .header("host", pick(&["x.test", "X.Test:81", "y"]))
+                .header(pick(&["k", "j"]), pick(&["a", "ab", ""]));
+            let head =
+                request.header("content-type", pick(&["a", "application/grpc"])).body(()).unwrap().into_parts().0;
+            let client = pick(&["10.1.127.1", "10.1.128.1", "::1"]).parse().unwrap();
+            let traffic = Traffic::request(client, &head).on_route(pick(&["r", "other"]));
+            let matching = |numbers: &[usize]| {
+                numbers.iter().copied().filter(|at| matchers[*at].matches(&traffic)).collect::<Vec<_>>()
+            };
+            let expected = matching(&(0..size).collect::<Vec<_>>());
+            assert_eq!(matching(&index.candidates(&traffic)), expected, "{head:?}");
+            matches += expected.len();
+        }
+    }
+    assert!(matches > 10_000);
 }

@@ -8,6 +8,7 @@ use http::request::Parts;
 use http::{HeaderName, Method};
 use ipnet::IpNet;
 
+use super::index::{Clue, Field, octets};
 use super::pattern::{Pattern, Subject};
 use super::{Statuses, Traffic, is_grpc};
 use crate::fault::{Protocol, Stage};
@@ -98,15 +99,33 @@ impl Matcher {
         self.conditions.is_empty() && self.status.is_none() && self.not.is_empty()
     }
 
-    /// A matching request's path begins with one of these. Empty if it may begin with anything.
-    pub(super) fn path_beginnings(&self) -> Vec<&[u8]> {
-        let paths = self.conditions.iter().find_map(|condition| match condition {
-            Condition::Path(paths) | Condition::Grpc(paths) => {
-                Some(paths.iter().map(Pattern::beginning).collect::<Vec<_>>())
-            }
-            _ => None,
+    /// For each condition that can be looked up, its field, which must have one of the clues.
+    pub(super) fn clues(&self) -> Vec<(Field, Vec<Clue>)> {
+        let text = |text: &str| Clue::Beginning(text.into());
+        let whole_bytes =
+            |network: &IpNet| Clue::Beginning(octets(network.addr())[..usize::from(network.prefix_len() / 8)].into());
+        let ways = [false, true].into_iter().flat_map(|exactly| self.conditions.iter().map(move |one| (one, exactly)));
+        let clues = ways.filter_map(|(condition, exactly)| {
+            let of = |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.clue(exactly)).collect();
+            Some(match condition {
+                Condition::Path(paths) | Condition::Grpc(paths) => (Field::Path, of(paths)),
+                Condition::Method(methods) => (Field::Method, methods.iter().map(Method::as_str).map(text).collect()),
+                Condition::Host(hosts) => (Field::Host, of(hosts)),
+                // HTTP/2 does not send it as a header.
+                Condition::Header(HOST, _) => return None,
+                Condition::Header(name, values) => (Field::Header(name.clone()), of(values)),
+                Condition::Query(name, values) => (Field::Query(name.clone()), of(values)),
+                Condition::Client(networks) => (Field::Client, networks.iter().map(whole_bytes).collect()),
+                Condition::Route(names) => (Field::Route, names.iter().map(String::as_str).map(text).collect()),
+            })
         });
-        paths.filter(|beginnings| beginnings.iter().all(|beginning| !beginning.is_empty())).unwrap_or_default()
+        let mut distinct = Vec::new();
+        for clue in clues {
+            if !distinct.contains(&clue) {
+                distinct.push(clue);
+            }
+        }
+        distinct
     }
 
     pub fn matches(&self, traffic: &Traffic) -> bool {
@@ -144,9 +163,7 @@ impl Condition {
             (Condition::Method(methods), Some(request)) => methods.contains(&request.method),
             (Condition::Grpc(methods), Some(request)) => any(methods, traffic.path) && is_grpc(&request.headers),
             (Condition::Host(hosts), Some(request)) => {
-                let host = authority(request).to_ascii_lowercase();
-                let port = host.iter().rposition(|byte| !byte.is_ascii_digit()).filter(|at| host[*at] == b':');
-                any(hosts, &host) || port.is_some_and(|at| any(hosts, &host[..at]))
+                host_forms(&authority(request).to_ascii_lowercase()).any(|host| any(hosts, host))
             }
             (Condition::Header(HOST, values), Some(request)) => any(values, authority(request)),
             (Condition::Header(name, values), Some(request)) => {
@@ -160,7 +177,13 @@ impl Condition {
     }
 }
 
-fn authority(request: &Parts) -> &[u8] {
+/// With its port, and without.
+pub(super) fn host_forms(host: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let port = host.iter().rposition(|byte| !byte.is_ascii_digit()).filter(|at| host[*at] == b':');
+    std::iter::once(host).chain(port.map(|at| &host[..at]))
+}
+
+pub(super) fn authority(request: &Parts) -> &[u8] {
     let in_target = request.uri.authority().map(|authority| authority.as_str().as_bytes());
     in_target.or_else(|| request.headers.get(HOST).map(|host| host.as_bytes())).unwrap_or_default()
 }

@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 pub use armed::{Armed, Drawn, Plan, RuleSet};
 pub use envoy::read_envoy_rules;
+pub use index::Index;
 pub use matcher::{MatchContext, Matcher, read_method};
 use schedule::Schedule;
 use siphasher::sip::SipHasher13;
@@ -27,6 +28,8 @@ use crate::syntax::{Fields, Mistake, Node};
 use crate::units::{self, Percent};
 
 const KEYS: [&str; 7] = ["name", "match", "chance", "every", "first", "max_active", "per"];
+/// macOS stores é as e and one of these.
+const COMBINING_ACCENTS: std::ops::RangeInclusive<char> = '\u{300}'..='\u{36f}';
 pub const MAX_RULES: usize = 10_000;
 
 /// One fault, plus when it fires.
@@ -150,7 +153,7 @@ pub fn read_named<T>(
 /// Names become label values, header values and parts of URLs.
 pub fn read_name(text: &str) -> Result<String, String> {
     let name = text.trim();
-    let is_plain = |c: char| c.is_alphanumeric() || " -_.:=%+@".contains(c);
+    let is_plain = |c: char| c.is_alphanumeric() || COMBINING_ACCENTS.contains(&c) || " -_.:=%+@".contains(c);
     match (1..=100).contains(&name.len()) && name.chars().all(is_plain) {
         true => Ok(name.to_owned()),
         false => Err(format!("`{text}` cannot be a name: use up to 100 letters, digits, spaces and -_.:=%+@")),

@@ -4,6 +4,7 @@ use std::fmt;
 
 use regex::bytes::{Regex, RegexBuilder};
 
+use super::index::Clue;
 use crate::syntax::{Mistake, Node};
 
 const MAX_LENGTH: usize = 4_096;
@@ -44,12 +45,16 @@ impl Pattern {
             return node.read(|glob| Pattern::glob(glob.trim(), subject));
         }
         node.fields(&["regex"])?.require("regex", "'^/v[12]/'")?.read(|regex| {
-            let rest = Rest::Regex(compile(regex, subject, true)?);
+            let rest = Rest::Regex(compile(within_limit(regex)?, subject)?);
             Ok(Pattern { written: format!("regex {regex}").into(), prefix: Box::default(), rest })
         })
     }
 
     pub fn glob(glob: &str, subject: Subject) -> Result<Pattern, String> {
+        // A whole token or cookie may well be longer, and costs nothing to compare.
+        if glob.contains('*') {
+            within_limit(glob)?;
+        }
         if subject == Subject::Path {
             check_path(glob)?;
         }
@@ -61,13 +66,17 @@ impl Pattern {
                 prefix.strip_suffix('/').map_or((prefix, Rest::Anything), |folder| (folder, Rest::Subtree))
             }
             (Subject::Host | Subject::Text, "*" | "**") => (prefix, Rest::Anything),
-            _ => (prefix.trim_end_matches('/'), Rest::Regex(compile(&translate(&glob, subject), subject, false)?)),
+            _ => (prefix.trim_end_matches('/'), Rest::Regex(compile(&translate(&glob, subject), subject)?)),
         };
         Ok(Pattern { prefix: prefix.as_bytes().into(), rest, written: glob.into() })
     }
 
-    pub fn beginning(&self) -> &[u8] {
-        &self.prefix
+    /// A beginning is cheaper to look up, and a regular expression tells more patterns apart.
+    pub fn clue(&self, exactly: bool) -> Clue {
+        match &self.rest {
+            Rest::Regex(regex) if exactly || self.prefix.is_empty() => Clue::Regex(regex.as_str().to_owned()),
+            _ => Clue::Beginning(self.prefix.to_vec()),
+        }
     }
 
     /// A host must be given in lower case.
@@ -115,12 +124,18 @@ fn translate(glob: &str, subject: Subject) -> String {
     regex + "$"
 }
 
-fn compile(regex: &str, subject: Subject, is_users: bool) -> Result<Regex, String> {
-    if is_users && regex.len() > MAX_LENGTH {
-        return Err(format!("the pattern is over the limit of {MAX_LENGTH} bytes"));
+fn within_limit(pattern: &str) -> Result<&str, String> {
+    if pattern.len() <= MAX_LENGTH {
+        Ok(pattern)
+    } else {
+        Err(format!("the pattern is over the limit of {MAX_LENGTH} bytes"))
     }
-    let built =
-        RegexBuilder::new(regex).case_insensitive(subject == Subject::Host).size_limit(MAX_COMPILED_SIZE).build();
+}
+
+/// The flag is part of the text, so that the index compiles the same.
+fn compile(regex: &str, subject: Subject) -> Result<Regex, String> {
+    let flag = if subject == Subject::Host { "(?i)" } else { "" };
+    let built = RegexBuilder::new(&format!("{flag}{regex}")).size_limit(MAX_COMPILED_SIZE).build();
     built.map_err(|error| {
         format!(
             "not a usable pattern: {}",

@@ -15,7 +15,7 @@ use super::table::Table;
 
 pub const FILE: &str = "spool.db";
 /// SQLite's log of recent commits.
-const LOG: &str = "spool.db-wal";
+pub const LOG: &str = "spool.db-wal";
 const VERSION: i32 = 1;
 /// "TARP"
 const APPLICATION: i32 = 0x5441_5250;
@@ -27,12 +27,14 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 type Failure = Box<dyn Error + Send + Sync>;
 
 /// The store is locked until the returned file is closed.
-pub fn open(folder: &Path) -> Result<(Connection, File), Failure> {
+pub fn open(folder: &Path, check_messages: bool) -> Result<(Connection, File), Failure> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let (lock, path) = (lock(folder)?, folder.join(FILE));
     let log_size = folder.join(LOG).metadata().map_or(0, |log| log.len());
     match path.try_exists()? {
-        true => check(&path, log_size > 0).map_err(|cause| format!("{cause}; it has been left as it is"))?,
+        true => {
+            check(&path, log_size > 0, check_messages).map_err(|cause| format!("{cause}; it has been left as it is"))?
+        }
         false if log_size > 0 => return Err(format!("it is damaged: it has {LOG}, but no {FILE}").into()),
         false => create(folder, &lock)?,
     }
@@ -43,6 +45,8 @@ pub fn open(folder: &Path) -> Result<(Connection, File), Failure> {
          PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY; PRAGMA cache_size = -8192;
          PRAGMA journal_size_limit = 16777216;",
     )?;
+    // This read makes the log, so that the keeper knows both files from the start.
+    Table(&database).last_number()?;
     // Otherwise a statement is compiled again whenever its parameters change.
     database.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     database.set_prepared_statement_cache_capacity(32);
@@ -55,7 +59,7 @@ fn lock(folder: &Path) -> Result<File, Failure> {
         match file.try_lock() {
             Err(TryLockError::WouldBlock) if began.elapsed() < LOCK_PATIENCE => std::thread::sleep(LOCK_PATIENCE / 50),
             Err(TryLockError::WouldBlock) => {
-                return Err("it is locked by another tarpit: give each its own `dir`".into());
+                return Err("it is locked by another tarpit".into());
             }
             locked => return Ok(locked.map(|()| file)?),
         }
@@ -76,7 +80,7 @@ fn create(folder: &Path, opened: &File) -> Result<(), Failure> {
     Ok(())
 }
 
-fn check(path: &Path, has_log: bool) -> Result<(), Failure> {
+fn check(path: &Path, has_log: bool, check_messages: bool) -> Result<(), Failure> {
     let damaged = |cause: rusqlite::Error| format!("it is damaged, or cannot be read: {cause}");
     // SQLite would make a log if there is none, and fold one into the file on closing.
     let name = percent_encode(path.as_os_str().as_bytes(), NON_ALPHANUMERIC);
@@ -104,8 +108,8 @@ fn check(path: &Path, has_log: bool) -> Result<(), Failure> {
     }
     let verdict: String = database.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0)).map_err(damaged)?;
     match (verdict.as_str(), table.first_damaged().map_err(damaged)?) {
-        ("ok", None) => Ok(()),
-        ("ok", Some(number)) => Err(format!("it is damaged: message {number} does not match its checksum").into()),
+        ("ok", Some(id)) if check_messages => Err(format!("it is damaged: a message does not match its checksum, and `tarpit spool purge {id} --dir DIR` would remove it").into()),
+        ("ok", _) => Ok(()),
         _ => Err(format!("it is damaged: {}", verdict.replace('\n', " ")).into()),
     }
 }

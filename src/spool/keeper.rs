@@ -1,28 +1,29 @@
 //! The thread that owns a store's file. Whatever has queued up during one commit shares the next.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::{oneshot, watch};
 
+use super::folder::{FILE, LOG};
 use super::table::{Group, Table};
 
 /// Bounds how long a read waits behind writes.
 const MAX_BATCH: usize = 4_096;
-const WARNING_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Makes a change, and returns what is to be told whether the change reached the disk.
-pub type Write = Box<dyn FnOnce(&Table) -> rusqlite::Result<Committed> + Send>;
-pub type Committed = Box<dyn FnOnce() + Send>;
+/// Makes a change, and returns what tells its author, once the change is on disk. Dropped if either fails.
+pub type Write = Box<dyn FnOnce(&Table) -> rusqlite::Result<Box<dyn FnOnce() + Send>> + Send>;
 
 pub enum Order {
     /// Sees only what is on disk.
     Read(Box<dyn FnOnce(&Table) + Send>),
-    /// Dropped unanswered if it, or its commit, fails.
     Write(Write),
+    /// Gets a commit of its own, since it touches old pages, and damage there must not turn new messages away.
+    Upkeep(Write),
     /// The sender is dropped once the file is closed.
     Close(oneshot::Sender<()>),
 }
@@ -31,67 +32,80 @@ pub enum Order {
 #[derive(Default)]
 pub struct Shared {
     pub groups: Mutex<Vec<Group>>,
-    /// Why the last commit that failed did.
-    pub failure: Mutex<String>,
+    /// Why the last commit that failed did, and whether new messages have been failing since.
+    pub failure: Mutex<(String, bool)>,
     /// There may be something new to deliver.
     pub news: watch::Sender<()>,
 }
 
-/// Returns whoever asked for the file to be closed.
-pub fn keep(
-    database: &Connection,
-    name: &str,
-    orders: Receiver<Order>,
-    shared: Arc<Shared>,
-) -> Option<oneshot::Sender<()>> {
-    let (table, mut last_warning) = (Table(database), None::<Instant>);
-    while let Ok(first) = orders.recv() {
-        let (mut writes, mut closing) = (Vec::new(), None);
-        for order in std::iter::once(first).chain(orders.try_iter()).take(MAX_BATCH) {
-            match order {
-                Order::Read(read) => read(&table),
-                Order::Write(write) => writes.push(write),
-                Order::Close(done) => closing = Some(done),
-            }
-        }
-        let mut made = Vec::new();
-        match commit(database, &mut writes, &mut made) {
-            Ok(Some(groups)) => {
-                *shared.groups.lock() = groups;
-                made.into_iter().for_each(|tell| tell());
-                shared.news.send_replace(());
-            }
-            Ok(None) => {}
-            Err(error) => {
-                *shared.failure.lock() = error.to_string();
-                if last_warning.is_none_or(|at| at.elapsed() > WARNING_INTERVAL) {
-                    last_warning = Some(Instant::now());
-                    tracing::error!("cannot write to the spool in {name}, so new messages are refused: {error}");
-                }
-                // This lets the log start again at its beginning, in space that it already has.
-                let _ = database.execute_batch("PRAGMA wal_checkpoint");
-            }
-        }
-        if closing.is_some() {
-            return closing;
-        }
-    }
-    None
+pub struct Keeper {
+    pub database: Connection,
+    pub folder: PathBuf,
+    pub shared: Arc<Shared>,
 }
 
-/// The totals afterwards, if there was anything to write.
-fn commit(
-    database: &Connection,
-    writes: &mut Vec<Write>,
-    made: &mut Vec<Committed>,
-) -> rusqlite::Result<Option<Vec<Group>>> {
-    if writes.is_empty() {
-        return Ok(None);
+impl Keeper {
+    /// Closes the file, and returns whoever asked for that.
+    pub fn run(self, orders: Receiver<Order>) -> Option<oneshot::Sender<()>> {
+        let files = self.files();
+        while let Ok(first) = orders.recv() {
+            let (mut writes, mut upkeep, mut closing) = (Vec::new(), Vec::new(), None);
+            for order in std::iter::once(first).chain(orders.try_iter()).take(MAX_BATCH) {
+                match order {
+                    Order::Read(read) => read(&Table(&self.database)),
+                    Order::Write(write) => writes.push(write),
+                    Order::Upkeep(write) => upkeep.push(write),
+                    Order::Close(done) => closing = Some(done),
+                }
+            }
+            if !writes.is_empty() {
+                let failure = self.commit(writes, files).err();
+                self.report(failure);
+            }
+            for cause in upkeep.into_iter().filter_map(|write| self.commit(vec![write], files).err()) {
+                self.shared.failure.lock().0 = cause;
+            }
+            if closing.is_some() {
+                return closing;
+            }
+        }
+        None
     }
-    let (transaction, table) = (database.unchecked_transaction()?, Table(database));
-    for write in writes.drain(..) {
-        made.push(write(&table)?);
+
+    fn commit(&self, writes: Vec<Write>, files: [Option<u64>; 2]) -> Result<(), String> {
+        let write_all = || {
+            let (transaction, table) = (self.database.unchecked_transaction()?, Table(&self.database));
+            let made = writes.into_iter().map(|write| write(&table)).collect::<rusqlite::Result<Vec<_>>>()?;
+            let groups = table.groups()?;
+            transaction.commit().map(|()| (made, groups))
+        };
+        let (made, groups) = write_all().map_err(|error| {
+            // This lets the log start again at its beginning, in space that it already has.
+            let _ = self.database.execute_batch("PRAGMA wal_checkpoint");
+            format!("{error}; is the disk full?")
+        })?;
+        if self.files() != files {
+            return Err("its files were deleted or replaced, so what it still holds is lost when tarpit stops".into());
+        }
+        *self.shared.groups.lock() = groups;
+        made.into_iter().for_each(|tell| tell());
+        self.shared.news.send_replace(());
+        Ok(())
     }
-    let groups = table.groups()?;
-    transaction.commit().map(|()| Some(groups))
+
+    fn files(&self) -> [Option<u64>; 2] {
+        [FILE, LOG].map(|name| self.folder.join(name).metadata().ok().map(|file| file.ino()))
+    }
+
+    fn report(&self, failure: Option<String>) {
+        let ((cause, is_failing), folder) = (&mut *self.shared.failure.lock(), self.folder.display());
+        match (&failure, std::mem::replace(is_failing, failure.is_some())) {
+            (Some(cause), false) => {
+                tracing::error!("cannot write to the spool in {folder}, so messages are refused: {cause}")
+            }
+            (None, true) => tracing::info!("the spool in {folder} can be written again"),
+            _ => {}
+        }
+        failure.into_iter().for_each(|newer| *cause = newer);
+    }
 }

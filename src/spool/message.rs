@@ -14,6 +14,9 @@ use siphasher::sip::SipHasher13;
 /// Milliseconds since 1970, which unlike an `Instant` hold across restarts.
 pub type Millis = i64;
 
+/// In place of a due time. Such messages stand in the order of their numbers.
+pub const UNTRIED: Millis = 0;
+
 pub fn now() -> Millis {
     jiff::Timestamp::now().as_millisecond()
 }
@@ -40,8 +43,8 @@ pub enum State {
 pub struct Entry {
     pub id: Id,
     pub state: State,
-    /// The one that it was accepted for. Empty once it has been delivered.
-    pub upstream: String,
+    /// The upstream that it was accepted for, then the `reply_to` of that time, and in the end nothing.
+    pub destination: String,
     pub accepted: Millis,
     /// When the tries began.
     pub since: Millis,
@@ -77,11 +80,35 @@ pub enum Line {
     Reply { status: u16 },
 }
 
+/// Where a proxy sends things now.
+#[derive(Clone)]
+pub struct Destinations {
+    pub upstream: String,
+    /// Empty without one.
+    pub reply_to: String,
+}
+
+impl Destinations {
+    pub fn of(&self, state: State) -> &str {
+        match state {
+            State::Waiting | State::Dead => &self.upstream,
+            State::Replying | State::DeadReply => &self.reply_to,
+            State::Delivered => "",
+        }
+    }
+}
+
 impl State {
     pub const ALL: [State; 5] = [State::Waiting, State::Replying, State::Delivered, State::Dead, State::DeadReply];
 
     pub fn name(self) -> &'static str {
-        ["waiting", "replying", "delivered", "dead", "dead_reply"][self as usize]
+        ["waiting", "replying", "delivered", "dead", "dead"][self as usize]
+    }
+
+    /// As users see it: "stranded" for one that is on its way to somewhere that the proxy no longer sends to.
+    pub fn shown(self, destination: &str, present: Option<&Destinations>) -> &'static str {
+        let has_moved = present.is_some_and(|present| present.of(self) != destination);
+        if has_moved && !self.is_dead() { "stranded" } else { self.name() }
     }
 
     pub fn is_dead(self) -> bool {

@@ -9,72 +9,88 @@ mod message;
 mod table;
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 
 pub use claims::{Claim, Queue};
 pub use folder::FILE;
-use keeper::{Order, Shared};
-pub use message::{Content, Entry, Head, Id, Line, Millis, State, now};
+use keeper::{Keeper, Order, Shared};
+pub use message::{Content, Destinations, Entry, Head, Id, Line, Millis, State, UNTRIED, now};
 use subtle::ConstantTimeEq;
 use table::Table;
 pub use table::{Change, Group};
 use tokio::sync::{oneshot, watch};
+
+use crate::net::buffer::Charge;
 
 /// Messages that one step of a purge, a retry or expiry takes, so that new ones get their turn in between.
 const STEP: usize = 1_000;
 
 pub struct Store {
     pub folder: PathBuf,
-    /// Each order has a task waiting for it, so the limits on connections and concurrency bound this.
+    /// A new message counts against `--max-buffer` while it is in here.
     orders: mpsc::Sender<Order>,
     shared: Arc<Shared>,
     claims: claims::Claims,
+    is_open: AtomicBool,
 }
 
 /// What to do with chosen messages.
 #[derive(Clone)]
 pub enum Action {
-    /// With the upstream that they are for from now on, if that is to change.
-    Retry(Option<String>),
+    /// Only those that are for where the proxy sends now, if that is known.
+    Retry(Option<Destinations>),
+    /// Any, to where the proxy sends now.
+    Redirect(Destinations),
     Purge,
 }
 
 /// A store at one moment.
 #[derive(Default, serde::Serialize)]
 pub struct Levels {
-    /// With the stranded ones.
     pub waiting: i64,
-    /// Waiting for another upstream than the proxy has now.
     pub stranded: i64,
     pub replying: i64,
     pub delivered: i64,
     pub dead: i64,
     pub bytes: i64,
-    /// Of those that are waiting or replying.
+    /// Of those that are neither finished nor dead.
     pub oldest_seconds: f64,
 }
 
 impl Store {
-    /// Blocks. The store closes when it is dropped.
-    pub fn open(folder: &Path) -> Result<Store, String> {
-        let (name, shared) = (folder.display().to_string(), Arc::<Shared>::default());
+    /// Blocks. The store closes when it is dropped. Without `check_messages`, a damaged one can be purged.
+    pub fn open(folder: &Path, check_messages: bool) -> Result<Store, String> {
+        let shared = Arc::<Shared>::default();
         let explain = |cause: &dyn std::fmt::Display| format!("cannot open the spool in {}: {cause}", folder.display());
-        let (database, lock) = folder::open(folder).map_err(|cause| explain(&cause))?;
+        let (database, lock) = folder::open(folder, check_messages).map_err(|cause| explain(&cause))?;
         *shared.groups.lock() = Table(&database).groups().map_err(|cause| explain(&cause))?;
-        let ((orders, inbox), for_keeper) = (mpsc::channel(), shared.clone());
+        let ((orders, inbox), keeper) =
+            (mpsc::channel(), Keeper { database, folder: folder.to_owned(), shared: shared.clone() });
         let keep = move || {
-            let asked = keeper::keep(&database, &name, inbox, for_keeper);
-            drop((database, lock, asked));
+            let asked = keeper.run(inbox);
+            drop((lock, asked));
         };
         std::thread::Builder::new().name("spool".into()).spawn(keep).map_err(|cause| explain(&cause))?;
-        Ok(Store { folder: folder.to_owned(), orders, shared, claims: Default::default() })
+        Ok(Store { folder: folder.to_owned(), orders, shared, claims: Default::default(), is_open: true.into() })
     }
 
     /// Resolves once the file stands by itself and is unlocked. Whatever is asked from then on fails.
     pub async fn close(&self) {
         let (done, is_done) = oneshot::channel();
+        self.is_open.store(false, Relaxed);
         let _ = self.orders.send(Order::Close(done));
         let _ = is_done.await;
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.is_open.load(Relaxed)
+    }
+
+    /// Why new messages are being refused, if they are.
+    pub fn failure(&self) -> Option<String> {
+        let (cause, is_failing) = self.shared.failure.lock().clone();
+        is_failing.then_some(cause)
     }
 
     /// `None` if the store is full. `request` is the method and the path.
@@ -82,15 +98,26 @@ impl Store {
         &self,
         upstream: String,
         request: String,
-        content: Content,
+        (content, charge): (Content, Charge),
         max_size: u64,
     ) -> Result<Option<Id>, String> {
-        self.write(move |table| table.add(&upstream, &request, &content, max_size, now())).await
+        let add =
+            move |table: &Table| table.add(&upstream, &request, &content, max_size, now()).inspect(|_| drop(charge));
+        self.write(Order::Write, add).await
     }
 
-    /// The content is `None` if it is damaged.
-    pub async fn get(&self, id: Id) -> Result<Option<(Entry, Option<Content>)>, String> {
-        self.read(move |table| find(table, id)?.map(|entry| Ok((entry, table.content(id)?))).transpose()).await
+    /// The content is `None` if it is not wanted, or is damaged.
+    pub async fn get(
+        &self,
+        id: Id,
+        wants_content: fn(State) -> bool,
+    ) -> Result<Option<(Entry, Option<Content>)>, String> {
+        self.read(move |table| {
+            let Some(entry) = find(table, id)? else { return Ok(None) };
+            let content = if wants_content(entry.state) { table.content(id)? } else { None };
+            Ok(Some((entry, content)))
+        })
+        .await
     }
 
     /// The first messages of these groups whose number is above `after`.
@@ -105,30 +132,35 @@ impl Store {
 
     /// Returns whether there was such a message, and the action applied to it.
     pub async fn act_on(&self, id: Id, action: Action) -> Result<bool, String> {
-        self.write(move |table| find(table, id)?.map_or(Ok(false), |entry| action.apply(table, &entry))).await
+        self.write(Order::Upkeep, move |table| find(table, id)?.map_or(Ok(false), |entry| action.apply(table, &entry)))
+            .await
     }
 
-    /// Returns to how many it applied. Messages that join the group meanwhile may be left out.
-    pub async fn act_on_all(&self, group: Group, action: Action) -> Result<usize, String> {
-        let (mut after, mut left, mut applied) = (0, group.count as usize, 0);
-        while left > 0 {
-            let (group, action) = (group.clone(), action.clone());
-            let step = self.write(move |table| {
-                let page = table.page(&group, after, STEP.min(left))?;
-                let applied = page.iter().map(|entry| action.apply(table, entry).map(usize::from));
-                Ok((applied.sum::<rusqlite::Result<usize>>()?, page.last().map(|last| last.id.number)))
-            });
-            let (more, Some(last)) = step.await? else { break };
-            (after, left, applied) = (last, left.saturating_sub(STEP), applied + more);
+    /// Returns to how many it applied. Messages that are accepted meanwhile are left out.
+    pub async fn act_on_all(&self, groups: Vec<Group>, action: Action) -> Result<usize, String> {
+        let (last, mut applied) = (self.read(|table| table.last_number()).await?, 0);
+        for group in groups {
+            let mut position = Some(0);
+            while let Some(after) = position {
+                let (group, action) = (group.clone(), action.clone());
+                let step = self.write(Order::Upkeep, move |table| {
+                    let mut page = table.page(&group, after, STEP)?;
+                    page.retain(|entry| entry.id.number <= last);
+                    let applied = page.iter().map(|entry| action.apply(table, entry).map(usize::from));
+                    Ok((applied.sum::<rusqlite::Result<usize>>()?, page.last().map(|last| last.id.number)))
+                });
+                let (more, next) = step.await?;
+                (applied, position) = (applied + more, next);
+            }
         }
         Ok(applied)
     }
 
     /// Removes some of the messages that were finished before `time`. Returns when the earliest other one was.
     pub async fn expire(&self, time: Millis) -> Result<Option<Millis>, String> {
-        self.write(move |table| {
+        self.write(Order::Upkeep, move |table| {
             let (mut old, mut next) = (Vec::new(), None);
-            table.scan(State::Delivered, "", false, |number, finished| {
+            table.scan(State::Delivered, "", Some(0), |number, finished| {
                 if finished <= time && old.len() < STEP {
                     old.push(number)
                 } else {
@@ -145,18 +177,18 @@ impl Store {
         self.shared.groups.lock().clone()
     }
 
-    /// `upstream` is the proxy's, if there is a proxy.
-    pub fn levels(&self, upstream: Option<&str>) -> Levels {
+    /// `present` is the proxy's, if there is a proxy.
+    pub fn levels(&self, present: Option<&Destinations>) -> Levels {
         let mut levels = Levels::default();
         for group in self.shared.groups.lock().iter() {
-            *match group.state {
-                State::Waiting => &mut levels.waiting,
-                State::Replying => &mut levels.replying,
-                State::Delivered => &mut levels.delivered,
-                State::Dead | State::DeadReply => &mut levels.dead,
+            *match group.state.shown(&group.destination, present) {
+                "waiting" => &mut levels.waiting,
+                "replying" => &mut levels.replying,
+                "stranded" => &mut levels.stranded,
+                "delivered" => &mut levels.delivered,
+                _ => &mut levels.dead,
             } += group.count;
             levels.bytes += group.size;
-            levels.stranded += if group.is_stranded(upstream) { group.count } else { 0 };
             if matches!(group.state, State::Waiting | State::Replying) {
                 levels.oldest_seconds = levels.oldest_seconds.max((now() - group.oldest) as f64 / 1e3);
             }
@@ -180,6 +212,7 @@ impl Store {
 
     async fn write<T: Send + 'static>(
         &self,
+        order: fn(keeper::Write) -> Order,
         write: impl FnOnce(&Table) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, String> {
         let (done, result) = oneshot::channel();
@@ -187,27 +220,32 @@ impl Store {
             let value = write(table)?;
             Ok(Box::new(move || drop(done.send(value))))
         });
-        self.orders.send(Order::Write(write)).map_err(|_| "it is closed")?;
+        self.orders.send(order(write)).map_err(|_| "it is closed")?;
         match result.await {
             Ok(value) => Ok(value),
-            // By its turn, the failure has been noted.
-            Err(_) => self.read(|_| Ok(())).await.and_then(|()| Err(self.shared.failure.lock().clone())),
+            // By the time that this is answered, the failure has been noted.
+            Err(_) => {
+                self.read(|_| Ok(())).await?;
+                Err(self.shared.failure.lock().0.clone())
+            }
         }
     }
 }
 
-impl Group {
-    pub fn is_stranded(&self, upstream: Option<&str>) -> bool {
-        self.state == State::Waiting && upstream.is_some_and(|upstream| upstream != self.upstream)
+impl Levels {
+    pub fn unfinished(&self) -> i64 {
+        self.waiting + self.replying + self.stranded
     }
 }
 
 impl Action {
     fn apply(&self, table: &Table, entry: &Entry) -> rusqlite::Result<bool> {
         match self {
-            Action::Retry(_) if entry.state == State::Delivered => Ok(false),
-            Action::Retry(upstream) => table.revive(entry, upstream.as_deref(), now()).map(|()| true),
             Action::Purge => table.remove(entry.id.number).map(|()| true),
+            _ if entry.state == State::Delivered => Ok(false),
+            Action::Retry(Some(present)) if present.of(entry.state) != entry.destination => Ok(false),
+            Action::Retry(_) => table.revive(entry, &entry.destination, now()).map(|()| true),
+            Action::Redirect(present) => table.revive(entry, present.of(entry.state), now()).map(|()| true),
         }
     }
 }

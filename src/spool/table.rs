@@ -3,18 +3,18 @@
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OptionalExtension, Params, Result, Row, ToSql, params};
 
-use super::message::{Content, Entry, Id, Millis, State, checksum};
+use super::message::{Content, Entry, Id, Millis, State, UNTRIED, checksum};
 
 /// About what a message takes on disk beside its head and body.
 const OVERHEAD: usize = 200;
 
 pub struct Table<'a>(pub &'a Connection);
 
-/// The messages that are in one state and for one upstream.
+/// The messages that are in one state and for one destination.
 #[derive(Clone)]
 pub struct Group {
     pub state: State,
-    pub upstream: String,
+    pub destination: String,
     pub count: i64,
     pub size: i64,
     /// When the first of them was accepted.
@@ -25,6 +25,7 @@ pub struct Group {
 #[derive(Clone)]
 pub struct Change {
     pub state: State,
+    pub destination: String,
     pub since: Millis,
     pub due: Millis,
     pub tries: u32,
@@ -36,13 +37,13 @@ pub struct Change {
 impl Table<'_> {
     pub fn groups(&self) -> Result<Vec<Group>> {
         let mut statement = self.0.prepare_cached(
-            "SELECT state, upstream, count, size, (SELECT accepted FROM messages m
-                 WHERE m.state = t.state AND m.upstream = t.upstream ORDER BY number LIMIT 1)
+            "SELECT state, destination, count, size, (SELECT accepted FROM messages m
+                 WHERE m.state = t.state AND m.destination = t.destination ORDER BY number LIMIT 1)
              FROM totals t WHERE count > 0",
         )?;
         let group = |row: &Row| {
-            let (state, upstream, count, size, oldest) = row.try_into()?;
-            Ok(Group { state, upstream, count, size, oldest })
+            let (state, destination, count, size, oldest) = row.try_into()?;
+            Ok(Group { state, destination, count, size, oldest })
         };
         statement.query_map([], group)?.collect()
     }
@@ -50,7 +51,7 @@ impl Table<'_> {
     /// `None` if the store would then be larger than `max_size`.
     pub fn add(
         &self,
-        upstream: &str,
+        destination: &str,
         request: &str,
         content: &Content,
         max_size: u64,
@@ -64,8 +65,8 @@ impl Table<'_> {
         }
         // The thread's generator is cryptographic, and has nothing to do with the run's seed.
         let secret: [u8; 16] = rand::random();
-        let values = params![secret, State::Waiting, upstream, now, request, size];
-        self.run("INSERT INTO messages VALUES (NULL, ?1, ?2, ?3, ?4, ?4, ?4, 0, ?5, NULL, ?6)", values)?;
+        let values = params![secret, State::Waiting, destination, now, request, size, UNTRIED];
+        self.run("INSERT INTO messages VALUES (NULL, ?1, ?2, ?3, ?4, ?4, ?7, 0, ?5, NULL, ?6)", values)?;
         let id = Id { number: self.0.last_insert_rowid(), secret };
         self.put_content(id, &head, &content.body).map(|()| Some(id))
     }
@@ -83,58 +84,63 @@ impl Table<'_> {
             .and_then(|(_, head, body)| Some(Content { head: serde_json::from_slice(&head).ok()?, body: body.into() })))
     }
 
-    /// Shows `look` each message's number and due time, in order of one or the other, until it returns false.
+    /// Shows `look` the number and due time of each message that is due at `from` or later, until it returns false.
+    /// They come by due time or, without `from`, all and by number.
     pub fn scan(
         &self,
         state: State,
-        upstream: &str,
-        in_order: bool,
+        destination: &str,
+        from: Option<Millis>,
         mut look: impl FnMut(i64, Millis) -> bool,
     ) -> Result<()> {
-        let mut statement = self.0.prepare_cached(match in_order {
-            true => {
-                "SELECT number, due FROM messages INDEXED BY in_order WHERE state = ? AND upstream = ? ORDER BY number"
-            }
-            false => "SELECT number, due FROM messages INDEXED BY by_due WHERE state = ? AND upstream = ? ORDER BY due",
+        let mut statement = self.0.prepare_cached(match from {
+            Some(_) => "SELECT number, due FROM messages INDEXED BY by_due WHERE state = ? AND destination = ? AND due >= ? ORDER BY due, number",
+            None => "SELECT number, due FROM messages INDEXED BY in_order WHERE state = ? AND destination = ? AND number > ? ORDER BY number",
         })?;
-        let mut rows = statement.query(params![state, upstream])?;
+        let mut rows = statement.query(params![state, destination, from.unwrap_or(0)])?;
         while rows.next()?.map(|row| row.try_into()).transpose()?.is_some_and(|(number, due)| look(number, due)) {}
         Ok(())
     }
 
-    pub fn page(&self, group: &Group, after: i64, limit: usize) -> Result<Vec<Entry>> {
-        let mut statement = self.0.prepare_cached(
-            "SELECT * FROM messages INDEXED BY in_order WHERE state = ? AND upstream = ? AND number > ? ORDER BY number LIMIT ?",
-        )?;
-        statement.query_map(params![group.state, group.upstream, after, limit as i64], entry)?.collect()
+    pub fn last_number(&self) -> Result<i64> {
+        self.0.query_row("SELECT coalesce(max(number), 0) FROM messages", [], |row| row.get(0))
     }
 
-    /// Does nothing if the message has been purged.
+    pub fn page(&self, group: &Group, after: i64, limit: usize) -> Result<Vec<Entry>> {
+        let mut statement = self.0.prepare_cached(
+            "SELECT * FROM messages INDEXED BY in_order WHERE state = ? AND destination = ? AND number > ? ORDER BY number LIMIT ?",
+        )?;
+        statement.query_map(params![group.state, group.destination, after, limit as i64], entry)?.collect()
+    }
+
+    /// Does nothing if the message has been purged. A failure does not count if its tries have begun afresh since.
     pub fn change(&self, id: Id, change: &Change) -> Result<()> {
-        let Some(old) = self.entry(id.number)?.filter(|old| old.id == id) else { return Ok(()) };
-        let (mut upstream, mut size) = (old.upstream, old.size);
-        if let Some(reply) = &change.reply {
+        let Change { state, destination, since, due, tries, failure, reply } = change;
+        let Some(old) = self.entry(id.number)?.filter(|old| failure.is_none() || old.since == *since) else {
+            return Ok(());
+        };
+        let mut size = old.size;
+        if let Some(reply) = reply {
             let head;
-            (upstream, (head, size)) = (String::new(), encode(reply, &old.request));
+            (head, size) = encode(reply, &old.request);
             self.put_content(id, &head, &reply.body)?;
         }
-        let Change { state, since, due, tries, failure, .. } = change;
         self.run(
-            "UPDATE messages SET (state, upstream, since, due, tries, failure, size) = (?, ?, ?, ?, ?, ?, ?) WHERE number = ?",
-            params![state, upstream, since, due, tries, failure, size, id.number],
+            "UPDATE messages SET (state, destination, since, due, tries, failure, size) = (?, ?, ?, ?, ?, ?, ?) WHERE number = ?",
+            params![state, destination, since, due, tries, failure, size, id.number],
         )
     }
 
-    /// Starts its tries afresh, for another upstream if one is given.
-    pub fn revive(&self, entry: &Entry, upstream: Option<&str>, now: Millis) -> Result<()> {
-        let (state, upstream) = match entry.state.has_reply() {
-            true => (State::Replying, ""),
-            false => (State::Waiting, upstream.unwrap_or(&entry.upstream)),
+    /// Starts its tries afresh. A reply with nowhere to go is finished.
+    pub fn revive(&self, entry: &Entry, destination: &str, now: Millis) -> Result<()> {
+        let (state, due) = match (entry.state.has_reply(), destination) {
+            (true, "") => (State::Delivered, now),
+            (true, _) => (State::Replying, UNTRIED),
+            (false, _) => (State::Waiting, UNTRIED),
         };
-        let values = params![state, upstream, now, entry.id.number];
         self.run(
-            "UPDATE messages SET (state, upstream, since, due, tries) = (?1, ?2, ?3, ?3, 0) WHERE number = ?4",
-            values,
+            "UPDATE messages SET (state, destination, since, due, tries) = (?, ?, ?, ?, 0) WHERE number = ?",
+            params![state, destination, now, due, entry.id.number],
         )
     }
 
@@ -143,11 +149,11 @@ impl Table<'_> {
     }
 
     /// Reads the whole store.
-    pub fn first_damaged(&self) -> Result<Option<i64>> {
+    pub fn first_damaged(&self) -> Result<Option<Id>> {
         for found in self.0.prepare("SELECT * FROM messages")?.query_map([], entry)? {
             let id = found?.id;
             if self.content(id)?.is_none() {
-                return Ok(Some(id.number));
+                return Ok(Some(id));
             }
         }
         Ok(None)
@@ -170,8 +176,8 @@ fn encode(content: &Content, request: &str) -> (Vec<u8>, i64) {
 }
 
 fn entry(row: &Row) -> Result<Entry> {
-    let (number, secret, state, upstream, accepted, since, due, tries, request, failure, size) = row.try_into()?;
-    Ok(Entry { id: Id { number, secret }, state, upstream, accepted, since, due, tries, request, failure, size })
+    let (number, secret, state, destination, accepted, since, due, tries, request, failure, size) = row.try_into()?;
+    Ok(Entry { id: Id { number, secret }, state, destination, accepted, since, due, tries, request, failure, size })
 }
 
 impl ToSql for State {

@@ -29,13 +29,36 @@ impl Mistake {
     pub(super) fn at(source: &Source, line: usize, column: usize, message: String) -> Mistake {
         let skipped = column.saturating_sub(CONTEXT);
         let text = source.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
+        let text = without_passwords(text);
         let shown = text.chars().skip(skipped).take(2 * CONTEXT);
         let shown: String = shown.map(|c| if c.is_control() { ' ' } else { c }).collect();
         let (margin, indent) = (" ".repeat(line.to_string().len()), " ".repeat(column - skipped));
         let place =
             (format!("{}:{line}:{}", source.name, column + 1), format!("  {line} | {shown}\n  {margin} | {indent}^"));
-        Mistake { message, place: Some(place) }
+        Mistake { message: shortened(message), place: Some(place) }
     }
+}
+
+/// Each character before the `@` of a URL becomes a `*`.
+fn without_passwords(line: &str) -> String {
+    let hide =
+        |(at, part): (usize, &str)| match part.split_once('@').filter(|(user, _)| at > 0 && !user.contains([' ', '/']))
+        {
+            Some((user, rest)) => format!("{}@{rest}", "*".repeat(user.chars().count())),
+            None => part.to_owned(),
+        };
+    line.split("://").enumerate().map(hide).collect::<Vec<_>>().join("://")
+}
+
+/// A message quotes the value that is wrong, which may be huge.
+fn shortened(message: String) -> String {
+    let shorten = |part: &str| match part.char_indices().nth(2 * CONTEXT) {
+        Some((end, _)) => format!("{}…", &part[..end]),
+        None => part.to_owned(),
+    };
+    let parts =
+        message.split('`').enumerate().map(|(at, part)| if at % 2 == 1 { shorten(part) } else { part.to_owned() });
+    parts.collect::<Vec<_>>().join("`")
 }
 
 impl fmt::Display for Mistake {

@@ -7,9 +7,11 @@ use saphyr_parser::{Event, Marker, Parser, ScalarStyle, ScanError, Span, StrInpu
 
 use super::{Mistake, Node, Source, Value};
 
+const NO_BREAK_SPACE: char = '\u{a0}';
 const MAX_DEPTH: usize = 32;
 /// Counted with aliases expanded, so that a small file cannot stand for a huge one.
 const MAX_VALUES: usize = 2_000_000;
+const MAX_TEXT: usize = 64 << 20;
 
 /// Gives the value of a `${variable}` that is not from the environment, or says what is wrong with it.
 pub type Variables<'a> = &'a dyn Fn(&str) -> Result<String, String>;
@@ -31,7 +33,7 @@ pub fn parse_with(name: &str, bytes: &[u8], variables: Variables) -> Result<Node
         return Err(Mistake::at(&source, line + 1, 0, "this is not UTF-8 text: save the file as UTF-8".into()));
     }
     let events = Parser::new_from_str(&source.text);
-    Builder { source: &source, events, variables, anchors: HashMap::new(), values: 0 }.document()
+    Builder { source: &source, events, variables, anchors: HashMap::new(), values: 0, bytes: 0, deepest: 0 }.document()
 }
 
 /// Reads a flag's value, where the braces around `key: value, key: value` may be left out.
@@ -47,9 +49,19 @@ struct Builder<'a> {
     source: &'a Rc<Source>,
     events: Parser<'a, StrInput<'a>>,
     variables: Variables<'a>,
-    /// Each anchored node, with the number of values in it.
-    anchors: HashMap<usize, (Node, usize)>,
+    anchors: HashMap<usize, Anchored>,
+    /// With aliases expanded, like the next.
     values: usize,
+    bytes: usize,
+    /// The greatest depth within the node that is being read.
+    deepest: usize,
+}
+
+struct Anchored {
+    node: Node,
+    values: usize,
+    bytes: usize,
+    height: usize,
 }
 
 impl<'a> Builder<'a> {
@@ -72,11 +84,9 @@ impl<'a> Builder<'a> {
 
     fn node(&mut self, event: Event<'a>, span: Span, depth: usize) -> Result<Node, Mistake> {
         let mut node = self.node_at(span.start, Value::Null);
-        if depth > MAX_DEPTH {
-            return Err(node.mistake(format!("this is nested deeper than the limit of {MAX_DEPTH}")));
-        }
-        let values_before = self.values;
-        self.count(1, &node)?;
+        let (values_before, bytes_before, deepest_before) =
+            (self.values, self.bytes, std::mem::take(&mut self.deepest));
+        self.count((1, if let Event::Scalar(text, ..) = &event { text.len() } else { 0 }, depth), &node)?;
         let anchor = match event {
             Event::Scalar(.., Some(tag)) | Event::SequenceStart(_, Some(tag)) | Event::MappingStart(_, Some(tag))
                 if !tag.is_yaml_core_schema() =>
@@ -100,17 +110,22 @@ impl<'a> Builder<'a> {
                 anchor
             }
             Event::Alias(anchor) => {
-                let known = self.anchors.get(&anchor).cloned();
-                let (target, size) =
-                    known.ok_or_else(|| node.mistake("an alias cannot stand inside its own anchor"))?;
+                let known = self
+                    .anchors
+                    .get(&anchor)
+                    .ok_or_else(|| node.mistake("an alias cannot stand inside its own anchor"))?;
+                let (target, size) = (known.node.clone(), (known.values, known.bytes, depth + known.height));
                 self.count(size, &node)?;
-                return Ok(target);
+                node = target;
+                0
             }
             _ => return Err(node.mistake("expected a value")),
         };
         if anchor != 0 {
-            self.anchors.insert(anchor, (node.clone(), self.values - values_before));
+            let (values, bytes) = (self.values - values_before, self.bytes - bytes_before);
+            self.anchors.insert(anchor, Anchored { node: node.clone(), values, bytes, height: self.deepest - depth });
         }
+        self.deepest = self.deepest.max(deepest_before);
         Ok(node)
     }
 
@@ -124,15 +139,17 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn count(&mut self, values: usize, node: &Node) -> Result<(), Mistake> {
-        self.values += values;
-        match self.values {
-            ..=MAX_VALUES => Ok(()),
-            _ => {
-                Err(node
-                    .mistake(format!("with its aliases expanded, the file is over the limit of {MAX_VALUES} values")))
+    fn count(&mut self, (values, bytes, depth): (usize, usize, usize), node: &Node) -> Result<(), Mistake> {
+        (self.values, self.bytes, self.deepest) = (self.values + values, self.bytes + bytes, self.deepest.max(depth));
+        let limit = match (self.values, self.bytes) {
+            _ if depth > MAX_DEPTH => {
+                return Err(node.mistake(format!("this is nested deeper than the limit of {MAX_DEPTH}")));
             }
-        }
+            (..=MAX_VALUES, ..=MAX_TEXT) => return Ok(()),
+            (..=MAX_VALUES, _) => format!("{} MiB", MAX_TEXT >> 20),
+            _ => format!("{MAX_VALUES} values"),
+        };
+        Err(node.mistake(format!("with its aliases expanded, the file is over the limit of {limit}")))
     }
 
     fn next(&mut self) -> Result<(Event<'a>, Span), Mistake> {
@@ -146,6 +163,10 @@ impl<'a> Builder<'a> {
         let indent = &line[..line.len() - line.trim_start().len()];
         let mend = if indent.contains('\t') {
             "; indent with spaces, not tabs"
+        } else if line.starts_with("```") {
+            "; remove the lines of ``` around it"
+        } else if self.source.text.contains(NO_BREAK_SPACE) {
+            "; the file has no-break spaces, as text from a web page does: make them plain ones"
         } else if line.contains("${") {
             "; inside { } or [ ], a variable must be quoted: \"${env.NAME}\""
         } else if line.contains(" *") || line.contains(" >") {
@@ -173,6 +194,12 @@ fn pair_up(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Mistake> {
             (value.line, value.column) = (key.line, key.column);
         }
         match key.text()? {
+            // YAML does not take it for an indent, so the key would land on another level than it seems to be on.
+            name if name.starts_with(NO_BREAK_SPACE) => {
+                return Err(key.mistake(
+                    "this is indented with no-break spaces, as text from a web page is: make them plain ones",
+                ));
+            }
             "<<" => merged.extend(value.one_or_more(|map| Ok(map.entries()?.to_vec()))?.concat()),
             name if seen.insert(name.to_owned()) => pairs.push((key, value)),
             name => return Err(key.mistake(format!("`{name}` is given twice: remove one"))),
@@ -236,6 +263,8 @@ mod tests {
     fn syntax_errors_name_the_mend() {
         assert!(error("a:\n\tb: 1").contains("not tabs"));
         assert!(error("a: { b: ${env.PATH} }").contains("must be quoted"));
+        assert!(error("a:\n\u{a0}\u{a0}b: 1").contains("no-break") && error("a:\u{a0}1\nb: 2").contains("no-break"));
+        assert!(error("```yaml\na: 1\n```").contains("remove the lines"));
         assert!(error("a: 1\na: 2").starts_with("f.yaml:2:1: `a` is given twice"));
         assert!(error("a: ${env.TARPIT_NEVER_SET}").contains("TARPIT_NEVER_SET is not set"));
         assert!(error("a: 1\n---\nb: 2").contains("one document"));

@@ -74,6 +74,22 @@ phases: [{ name: steady, for: 1500ms }, { name: outage, for: 2s, rules: { back: 
 }
 
 #[test]
+fn a_route_behind_an_outage_is_not_called_healthy() {
+    let found = findings(
+        "
+services: { shop: { routes: { /buy: [{ call: bank/pay }] } }, bank: { routes: { /pay: [] } } }
+load: { buy: { to: shop/buy, rate: 20/s, timeout: 300ms } }
+phases: [{ name: steady, for: 1s }, { name: down, for: 1s, rules: { bank: [{ outage: refuse }] } }, { name: after, for: 1s }]
+",
+    );
+    assert!(
+        found.get("recovery", "buy").is_some() && found.get("healthy_route_hurt", "buy").is_none(),
+        "{:#?}",
+        found.0
+    );
+}
+
+#[test]
 fn a_healthy_run_has_none_however_slow_or_full() {
     let found = findings(
         "
@@ -97,9 +113,12 @@ fn status_is_about_the_latest_rule() {
 
     tarpit.steer(&["inject", "p", "hang: request"]);
     callers.iter_mut().for_each(|caller| _ = caller.ask("/"));
-    eventually("advice", || tarpit.steer(&["status"]).1.contains("- Give calls to `p` a timer of"));
+    eventually("advice", || {
+        ["- Give calls to `p` a timer of", "and never gave up"].map(|text| tarpit.steer(&["status"]).1.contains(text))
+            == [true; 2]
+    });
     let status = tarpit.steer(&["status"]).1;
-    assert!(status.contains("has a pool of 4") && status.contains("The caller of `p` never gave up"), "{status}");
+    assert!(status.contains("levelled off at 4,"), "{status}");
 
     tarpit.steer(&["clear"]);
     callers.iter_mut().for_each(|caller| drop(caller.message()));

@@ -45,18 +45,18 @@ async fn echo(request: Request<RecvStream>, mut responder: h2::server::SendRespo
     stream.send_trailers(HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]))
 }
 
-struct Client(SendRequest<Bytes>, PingPong);
+pub struct Client(SendRequest<Bytes>, PingPong);
 
 #[derive(Debug, Default)]
-struct Got {
-    headers: HeaderMap,
-    body: Vec<u8>,
+pub struct Got {
+    pub headers: HeaderMap,
+    pub body: Vec<u8>,
     trailers: HeaderMap,
-    error: Option<h2::Error>,
+    pub error: Option<h2::Error>,
 }
 
 impl Client {
-    async fn connect(address: SocketAddr) -> Client {
+    pub async fn connect(address: SocketAddr) -> Client {
         let socket = TcpStream::connect(address).await.unwrap();
         socket.set_nodelay(true).unwrap();
         let mut builder = h2::client::Builder::new();
@@ -67,7 +67,7 @@ impl Client {
         Client(sender, pings)
     }
 
-    async fn start(&self, path: &str, content_type: &str, body: &[u8]) -> ResponseFuture {
+    pub async fn start(&self, path: &str, content_type: &str, body: &[u8]) -> ResponseFuture {
         let request = Request::post(format!("http://test{path}")).header("content-type", content_type);
         let request = request.header("cookie", "a=1").header("cookie", "b=2").body(()).unwrap();
         let (response, mut stream) = self.0.clone().ready().await.unwrap().send_request(request, false).unwrap();
@@ -81,7 +81,7 @@ impl Client {
     }
 }
 
-async fn finish(response: ResponseFuture) -> Got {
+pub async fn finish(response: ResponseFuture) -> Got {
     let mut got = Got::default();
     let read = async {
         let (head, mut body) = response.await?.into_parts();

@@ -247,3 +247,43 @@ fn ipv6_names_and_the_host_key_work() {
     caller.ask("/");
     assert_eq!(four.accept().message().header("host").unwrap(), format!("localhost:{port}"));
 }
+
+#[test]
+fn ambiguous_framing_never_hides_a_second_request() {
+    let origin = Origin::http();
+    let tarpit = Tarpit::http(&origin, &[]);
+    let hidden = "0\r\n\r\nGET /hidden HTTP/1.1\r\nHost: a\r\n\r\n";
+    let cases = [
+        ("Content-Length: 5\r\nContent-Length: 38", "400"),
+        ("Content-Length: +38", "400"),
+        ("Transfer-Encoding : chunked\r\nContent-Length: 38", "400"),
+        ("Transfer-Encoding: chunked, identity", "400"),
+        ("Transfer-Encoding: identity\r\nTransfer-Encoding: chunked\r\nConnection: close", "501"),
+        ("Transfer-Encoding: ,chunked\r\nConnection: close", "501"),
+        ("Content-Length: 38\r\nTransfer-Encoding: chunked", "200"),
+    ];
+    for (framing, status) in cases {
+        let mut caller = tarpit.connect();
+        let answer = caller.send(format!("POST /first HTTP/1.1\r\nHost: a\r\n{framing}\r\n\r\n{hidden}")).message();
+        assert_eq!((answer.word(), caller.rest().0.len()), (status, 0), "{framing}");
+    }
+    assert_eq!(origin.seen(), ["/first"]);
+}
+
+#[test]
+fn lengths_that_are_to_be_ignored_or_merged_cost_no_answer() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::http(&origin, &[]);
+    let cases = [
+        ("CONNECT a:1", "Content-Length: 0", "HTTP/1.1 200 OK\r\n\r\nok"),
+        ("GET /", "Content-Length: 2, 2", "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"),
+    ];
+    for (request, length, expected) in cases {
+        let mut caller = tarpit.connect();
+        caller.send(format!("{request} HTTP/1.1\r\nHost: a:1\r\n\r\n"));
+        let mut upstream = origin.accept();
+        upstream.head();
+        upstream.send(format!("HTTP/1.1 200 OK\r\n{length}\r\n\r\nok"));
+        caller.expect(expected);
+    }
+}

@@ -220,7 +220,7 @@ fn dead_messages_are_kept_shown_without_credentials_retried_and_purged() {
 
     let (shown, listed) = (spool(&tarpit, &["show", &id]), tarpit.steer(&["spool", "list", "--state", "dead"]).1);
     assert_eq!((&shown["tries"], &shown["failure"]), (&json!(2), &json!("no answer within 300ms")));
-    assert!(listed.contains("POST /pay") && listed.ends_with("3 of 3 messages.\n"), "{listed}");
+    assert!(listed.contains("POST /pay") && listed.ends_with("Listed: 3 of 3.\n"), "{listed}");
     assert!(!format!("{shown}{listed}{}", tarpit.log()).contains("sesame"));
     assert_eq!(spool(&tarpit, &["show", &id, "--body"])["body"], "sesame");
     assert_eq!(spool(&tarpit, &["list", "--after", "1", "--limit", "1"])["messages"][0]["id"], others[0]);
@@ -242,8 +242,12 @@ fn a_changed_file_neither_redirects_nor_loses_messages() {
     let ([old, new], dir) = ([Origin::http(), Origin::http()], tempdir().unwrap());
     let tarpit = start(&old, dir.path(), "", DOWN);
     send(&mut tarpit.connect(), "/for-old", b"");
+    let mut uploading = tarpit.connect();
+    uploading.send("POST /late HTTP/1.1\r\nHost: a\r\nContent-Length: 1\r\n\r\n");
+    tarpit.wait_for("in_flight", 1);
 
     assert!(tarpit.reload(&format!("proxies: {{ p: {{ listen: 0, upstream: '{}' }} }}", new.address)));
+    assert_eq!(uploading.send("x").message().word(), "503");
     let removed = "was removed while messages were waiting (1)";
     assert!(tarpit.steer(&["status"]).1.contains(removed));
     eventually("the warning", || tarpit.log().contains(removed));
@@ -252,11 +256,47 @@ fn a_changed_file_neither_redirects_nor_loses_messages() {
     send(&mut tarpit.connect(), "/for-new", b"");
     tarpit.wait_for("spool_deliveries_total result=delivered", 1);
     let status = tarpit.steer(&["status"]).1;
-    assert!(status.contains("accepted for another upstream") && !status.contains(removed), "{status}");
+    assert!(status.contains("stored for another upstream") && !status.contains(removed), "{status}");
     assert_eq!((tarpit.metric("spool_stranded_messages"), new.seen()), (1.0, vec!["/for-new".to_owned()]));
+
+    assert_eq!(spool(&tarpit, &["purge", "--state", "waiting"]), json!({ "purged": 0 }));
+    assert_eq!(tarpit.steer(&["spool", "retry", "--state", "stranded"]).0, 2);
 
     assert!(tarpit.reload(&file(old.address, dir.path(), "", "")));
     eventually("the old upstream's message", || old.seen().contains(&"/for-old".to_owned()));
+}
+
+#[test]
+fn a_reply_is_not_posted_to_a_new_address_by_itself() {
+    let (origin, new, dir) = (Origin::http(), Origin::http(), tempdir().unwrap());
+    let old = Origin::manual();
+    let tarpit = start(&origin, dir.path(), &format!("reply_to: 'http://{}/', timeout: 200ms", old.address), "");
+    send(&mut tarpit.connect(), "/", b"");
+    tarpit.wait_for("spool_replies_waiting", 1);
+    assert!(tarpit.reload(&file(origin.address, dir.path(), &format!("reply_to: 'http://{}/'", new.address), "")));
+    assert_eq!((tarpit.metric("spool_stranded_messages"), new.seen().len()), (1.0, 0));
+    spool(&tarpit, &["retry", "--state", "stranded", "--redirect"]);
+    eventually("the reply", || new.seen().len() == 1);
+}
+
+#[test]
+fn messages_that_always_fail_hold_up_no_others() {
+    let (origin, dir) = (Origin::http(), tempdir().unwrap());
+    let tarpit = start(&origin, dir.path(), "concurrency: 2", "");
+    let mut caller = tarpit.connect();
+    (0..200).for_each(|_| drop(send(&mut caller, "/status/500", b"")));
+    send(&mut caller, "/good", b"");
+    eventually("the good one", || origin.seen().contains(&"/good".to_owned()));
+}
+
+#[test]
+fn nothing_is_acknowledged_into_a_deleted_store() {
+    let (origin, dir) = (Origin::http(), tempdir().unwrap());
+    let tarpit = start(&origin, dir.path(), "", "");
+    send(&mut tarpit.connect(), "/", b"");
+    fs::remove_dir_all(&dir).unwrap();
+    assert_eq!(tarpit.connect().post("/", b"").message().word(), "503");
+    assert!(tarpit.steer(&["status"]).1.contains("its files were deleted"));
 }
 
 #[test]
@@ -332,14 +372,14 @@ fn a_store_of_format_1_opens_whole() {
         listed["messages"].as_array().unwrap().iter().map(read).collect::<Vec<_>>(),
         [
             "delivered, POST /delivered, reply to one",
-            "dead_reply, POST /unposted, reply to two",
+            "dead, POST /unposted, reply to two",
             "dead, POST /dead, three",
             "replying, POST /replying, reply to four",
             "waiting, PUT /waiting, five é",
         ]
     );
     let tarpit = start(&origin, dir.path(), "", "");
-    assert_eq!(spool(&tarpit, &["retry", "--state", "stranded", "--redirect"]), json!({ "retried": 1 }));
+    assert_eq!(spool(&tarpit, &["retry", "--state", "stranded", "--redirect"]), json!({ "retried": 2 }));
     let request = origin.accept().message();
     assert_eq!((request.word(), &request.body[..]), ("/waiting?q=1", "five é".as_bytes()));
     assert_eq!(

@@ -59,15 +59,18 @@ for pause in (0.3, 0.6, None):
     time.sleep(pause) if pause else sys.exit(1)
 """
 SERVICE = """
-import sys, requests
+import sys, time, requests
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 pool = requests.Session()
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        try:
-            status = pool.get(sys.argv[2], timeout=(2, 3)).status_code
-        except requests.RequestException:
-            status = 502
+        for attempt in range(int(sys.argv[3])):
+            time.sleep(attempt and 1)
+            try:
+                status = pool.get(sys.argv[2], timeout=(2, 3) if sys.argv[3] == "1" else 0.3).status_code
+                break
+            except requests.RequestException:
+                status = 502
         self.send_response(status)
         self.end_headers()
 ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
@@ -195,11 +198,25 @@ def test_retries_a_repeated_post_and_a_truncated_body_are_seen(known):
 
 def test_the_example_audits_a_service_with_a_pool_of_connections(tmp_path, nginx, spawn):
     port, proxy = free_ports(2)
-    service = spawn(sys.executable, "-c", SERVICE, port, f"http://127.0.0.1:{proxy}/small")
+    service = spawn(sys.executable, "-c", SERVICE, port, f"http://127.0.0.1:{proxy}/small", 1)
     service.wait_until(lambda: accepts(port), "the service to listen")
     (example,) = re.findall(r"```text\ntarpit audit --listen 8081 --upstream \S+ -- (.*)\n```", GUIDE)
     command = example.replace("localhost:3000", f"127.0.0.1:{port}").split()
     assert_timers(audit(tmp_path, nginx.http, 4, command, listen=proxy), [2, ..., ..., 3, 3, None])
+
+
+def test_retries_that_outlast_the_command_stay_in_their_probe(tmp_path, nginx, spawn):
+    port, proxy = free_ports(2)
+    service = spawn(sys.executable, "-c", SERVICE, port, f"http://127.0.0.1:{proxy}/empty", 2)
+    service.wait_until(lambda: accepts(port), "the service to listen")
+    card = audit(tmp_path, nginx.http, 6, ["curl", "-qfs", "-m", "0.8", f"http://127.0.0.1:{port}/"], listen=proxy)
+    attempts = {probe["name"]: probe["attempts"] for probe in card["probes"] if "skipped" not in probe}
+    assert attempts == {"connect": 2, "first_byte": 2, "reset": 2, "unavailable": 1}, card["text"]
+
+
+def test_attempts_that_outlast_the_wait_are_a_lower_bound(tmp_path, nginx, clients):
+    card = audit(tmp_path, nginx.http, 2, clients["curl"]("--retry", 5, "-m", 0.3, url="http://PROXY/empty"))
+    assert re.search(r"^unavailable +retried +at least 2 ", card["text"], re.MULTILINE) and card["notes"]
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,10 @@ impl Wanted {
 
     async fn start(&self, engine: &Engine, listen: SocketAddr, source: &str) -> Result<Value, Failure> {
         let config = ProxyConfig::like_toxiproxy(&self.name, listen, &self.upstream, self.enabled);
-        engine.put_proxy(config, OpenConnections::Cut, source).await.map_err(|refusal| in_go_words(refusal, listen))?;
+        engine
+            .put_proxy(config, Vec::new(), OpenConnections::Cut, source)
+            .await
+            .map_err(|refusal| in_go_words(refusal, listen))?;
         get(engine, &self.name).await
     }
 }

@@ -61,10 +61,16 @@ impl Audit<'_> {
                     rule: None,
                     answer: Answer::Skipped(why.into()),
                     attempts: 0,
+                    is_cut_off: false,
                     backoff: Vec::new(),
                 },
             };
             card.probes.push(probe);
+        }
+        if card.probes.iter().any(|probe| probe.is_cut_off) {
+            card.notes.push(
+                "Some probes ran out of --wait while the caller was still at it, so it may make more attempts.".into(),
+            );
         }
         Ok(card)
     }

@@ -25,17 +25,18 @@ struct Attempt {
 /// `card` has the answers so far.
 pub fn read(run: &Run, plan: Plan, shape: &Shape, card: &Card) -> Probe {
     let question = plan.question;
+    let first_byte =
+        if let Some(Answer::Timer(time)) = card.answer_to(Question::FirstByte) { Some(*time) } else { None };
     let attempts = match plan.watch {
         Some(_) => run.sockets.iter().map(|(began, left)| Attempt::until(*began, *left)).collect(),
         None if shape.tcp.is_some() || question == Question::Handshake => connections(run, question),
-        None => exchanges(run, question),
+        None => exchanges(run, question, first_byte),
     };
     let count = if shape.tcp.is_some() { attempts.len().div_ceil(shape.calls) } else { attempts.len() };
     let timer = attempts.iter().find_map(|attempt| attempt.timer).filter(|timer| *timer < plan.lasts);
     // A drip that has run its course ends like a timer, but in success.
     let timer = timer.filter(|timer| run.status != Some(0) || *timer < plan.lasts.mul_f64(0.95));
-    let has_no_tight_timer =
-        !matches!(card.answer_to(Question::FirstByte), Some(Answer::Timer(time)) if *time < AT_ONCE * 2);
+    let has_no_tight_timer = first_byte.is_none_or(|time| time >= AT_ONCE * 2);
     let answer = match (question, timer) {
         (Question::Connect | Question::Write, _) if attempts.is_empty() => Answer::Skipped(
             "the kernel did not list the caller's socket, so it may be in another network namespace".into(),
@@ -44,8 +45,11 @@ pub fn read(run: &Run, plan: Plan, shape: &Shape, card: &Card) -> Probe {
             Answer::Skipped("the call did not reach the fault, so it differs from run to run".into())
         }
         (Question::Reset | Question::Unavailable, _) => Answer::Counted,
-        (Question::LostReply, _) => Answer::Flag(count > 1),
-        (Question::Truncated, _) if run.status.is_none() => Answer::Skipped("the command did not end in time".into()),
+        (Question::LostReply, _) if count > 1 => Answer::Flag(true),
+        (Question::LostReply | Question::Truncated, _) if run.is_cut_off => {
+            Answer::Skipped("the call was not over within --wait".into())
+        }
+        (Question::LostReply, _) => Answer::Flag(false),
         (Question::Truncated, _) => Answer::Flag(run.status == Some(0)),
         (Question::Idle | Question::Deadline, Some(timer))
             if timer < AT_ONCE && run.status == Some(0) && has_no_tight_timer =>
@@ -59,8 +63,10 @@ pub fn read(run: &Run, plan: Plan, shape: &Shape, card: &Card) -> Probe {
         },
     };
     let backoff = attempts.windows(2).filter(|_| count > 1).filter_map(|pair| Some(pair[1].began - pair[0].ended?));
+    let is_cut_off = run.is_cut_off && matches!(answer, Answer::Timer(_) | Answer::Counted | Answer::Flag(_));
     Probe {
         question,
+        is_cut_off,
         rule: Some(plan.rule),
         answer,
         attempts: count.max(usize::from(run.has_fired)),
@@ -81,7 +87,7 @@ impl Attempt {
 }
 
 /// HTTP requests. One that is still open at the end has left no trace but its connection.
-fn exchanges(run: &Run, question: Question) -> Vec<Attempt> {
+fn exchanges(run: &Run, question: Question, first_byte: Option<Duration>) -> Vec<Attempt> {
     let (mut attempts, mut unused) = (Vec::new(), HashMap::new());
     for Trace { peer, at, event, .. } in &run.traces {
         match event {
@@ -89,7 +95,16 @@ fn exchanges(run: &Run, question: Question) -> Vec<Attempt> {
             Event::Ended { began, outcome, traced, .. } => {
                 // A timer starts before its connection is made, unless that was made ahead of time.
                 let began = unused.remove(peer).filter(|connected| *began - *connected < AT_ONCE * 2).unwrap_or(*began);
-                let since = traced.stopped.filter(|_| question == Question::Idle).unwrap_or(began);
+                // A deadline ends a stall when it ends any other wait, however late the stall began.
+                let is_deadline = |stopped: &Instant| {
+                    first_byte.is_some_and(|time| {
+                        (*at - began).abs_diff(time) < (*at - *stopped).abs_diff(time).min(time / 20)
+                    })
+                };
+                let since = traced
+                    .stopped
+                    .filter(|stopped| question == Question::Idle && !is_deadline(stopped))
+                    .unwrap_or(began);
                 let timer = (*outcome == Outcome::Abandoned).then(|| *at - since);
                 attempts.push(Attempt { began, ended: Some(*at), timer, cut_short: None });
             }

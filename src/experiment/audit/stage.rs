@@ -1,6 +1,7 @@
 //! Runs the command against the proxy, under one fault or none, and records what it does.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -25,8 +26,8 @@ const SOURCE: &str = "the audit";
 const LOOK: Duration = Duration::from_millis(4);
 /// Without an event for this long, a run has ended.
 const QUIET: Duration = Duration::from_millis(200);
-/// For what a fault held to finish, once it is lifted.
-const SETTLING: Duration = Duration::from_secs(3);
+/// In its place where a service may be in a backoff that the command did not wait for.
+const LONG_QUIET: Duration = Duration::from_secs(3);
 const MAX_TRACES: usize = 1_000_000;
 
 pub struct Stage<'a> {
@@ -45,6 +46,10 @@ pub struct Run {
     pub traces: Vec<Trace>,
     /// When each of the caller's sockets was first in the watched phase, and when it no longer was.
     pub sockets: Vec<(Instant, Option<Instant>)>,
+    /// Time ran out, so more attempts might have followed.
+    pub is_cut_off: bool,
+    /// For how long nothing must happen before the next run can begin.
+    quiet: Duration,
     pub has_fired: bool,
     /// How many exchanges the fault was still acting on at the end.
     pub still_held: usize,
@@ -99,8 +104,8 @@ impl<'a> Stage<'a> {
         let run = self.record(Some(plan), Stdio::null).await?;
         engine.clear(Some(PROXY), None, SOURCE).await?;
         self.forward_to(self.audit.upstream).await?;
-        let deadline = Instant::now() + SETTLING;
-        while Instant::now() < deadline && tokio::time::timeout(QUIET, self.traces.recv()).await.is_ok() {}
+        let deadline = Instant::now() + LONG_QUIET * 3;
+        while Instant::now() < deadline && tokio::time::timeout(run.quiet, self.traces.recv()).await.is_ok() {}
         Ok(run)
     }
 
@@ -112,22 +117,30 @@ impl<'a> Stage<'a> {
         let (began, mut child) = (Instant::now(), Child::start_group(&mut command)?);
         let (mut traces, mut sockets, mut status, mut last_busy) = (Vec::new(), BTreeMap::new(), None, began);
         let (watch, deadline) = (plan.and_then(|plan| plan.watch), began + self.start_up + self.audit.wait);
-        while Instant::now() < deadline && (status.is_none() || last_busy.elapsed() < QUIET) {
-            let pause = LOOK.max(began.elapsed() / 100);
+        let (mut quiet, mut is_waiting, mut ended) = (QUIET, false, None);
+        while Instant::now() < deadline && (status.is_none() || last_busy.elapsed() < quiet) {
+            let (pause, had_ended) = (LOOK.max(began.elapsed() / 100), status.is_some());
             match status {
                 None => status = child.ended_within(pause.min(deadline - Instant::now())).await,
                 Some(_) => tokio::time::sleep(pause.min(QUIET)).await,
             }
-            let is_waiting = match watch {
-                Some(phase) => look(&mut sockets, setup.address.port(), phase),
+            is_waiting = match watch {
+                Some(phase) => look(&mut sockets, setup.address, phase),
                 None => setup.rules.all().iter().any(|armed| armed.switch.active() > 0),
             };
-            if is_waiting || status.is_none() || !self.traces.is_empty() {
+            if is_waiting || !self.traces.is_empty() {
                 last_busy = Instant::now();
+            }
+            // A command that fails with its call does so right after the last attempt.
+            if let (Some(1..), Some(_)) = (status, plan) {
+                let ended = *ended.get_or_insert_with(Instant::now);
+                let is_apart = if had_ended { last_busy > ended + QUIET / 2 } else { ended - last_busy > QUIET };
+                quiet = if is_apart { LONG_QUIET } else { quiet };
             }
             let room = MAX_TRACES - traces.len();
             traces.extend(std::iter::from_fn(|| self.traces.try_recv().ok()).take(room));
         }
+        let is_cut_off = status.is_none() || is_waiting || (quiet == LONG_QUIET && last_busy.elapsed() < quiet);
         let mut sockets: Vec<_> = sockets.into_values().collect();
         sockets.sort();
         traces.retain(|trace| trace.proxy == setup.address.port());
@@ -137,6 +150,8 @@ impl<'a> Stage<'a> {
             status,
             traces,
             sockets,
+            is_cut_off,
+            quiet: if is_cut_off && !(is_waiting && quiet == QUIET) { LONG_QUIET } else { QUIET },
             has_fired: setup.rules.all().iter().any(|armed| armed.switch.fired() > 0),
             still_held: setup.rules.all().iter().map(|armed| armed.switch.active() as usize).sum(),
             uploaded: proxy.meter.request_bytes.get() - uploaded_before,
@@ -154,16 +169,16 @@ impl<'a> Stage<'a> {
 
     async fn put_proxy(&self, name: &str, keys: Node) -> Result<(), Failure> {
         for config in Config::read_proxies(&[(Node::literal(SOURCE, name), keys)], &mut Files::forbidden())? {
-            self.audit.engine.put_proxy(config, OpenConnections::Finish, SOURCE).await?;
+            self.audit.engine.put_proxy(config, Vec::new(), OpenConnections::Finish, SOURCE).await?;
         }
         Ok(())
     }
 }
 
-/// Notes which sockets toward `port` are in `phase`, and returns whether any is. Where the kernel lists none, the
+/// Notes which sockets toward `listener` are in `phase`, and returns whether any is. Where the kernel lists none, the
 /// probe is skipped.
-fn look(sockets: &mut BTreeMap<u32, (Instant, Option<Instant>)>, port: u16, phase: Phase) -> bool {
-    let (present, now) = (net::sockets_toward(port, phase).unwrap_or_default(), Instant::now());
+fn look(sockets: &mut BTreeMap<u32, (Instant, Option<Instant>)>, listener: SocketAddr, phase: Phase) -> bool {
+    let (present, now) = (net::sockets_toward(listener, phase).unwrap_or_default(), Instant::now());
     sockets.values_mut().for_each(|(_, left)| *left = left.or(Some(now)));
     // The kernel's list may skip a socket once, so one that is seen again has never left.
     present.iter().for_each(|socket| sockets.entry(*socket).or_insert((now, None)).1 = None);

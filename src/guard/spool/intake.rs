@@ -13,7 +13,7 @@ use super::Spool;
 use crate::fault::{Body, Break, Item, Reply, Source};
 use crate::guard::{Next, Outcome, Posted};
 use crate::net::buffer::{self, Charge};
-use crate::spool::{self, Content, Head, Id, Line, State};
+use crate::spool::{Content, Head, Id, Line, State};
 use crate::units::Size;
 
 /// On the proxy's own listener, followed by a message's id.
@@ -29,13 +29,19 @@ pub enum Unread {
 }
 
 /// The whole of a body, which counts against `--max-buffer` for as long as `charge` lives. Trailers are left out.
-pub async fn read_body(body: &mut Body, limit: u64, charge: &mut Charge) -> Result<Bytes, Unread> {
+/// One that `may_be_refused` is, once that is used up.
+pub async fn read_body(
+    body: &mut Body,
+    limit: u64,
+    charge: &mut Charge,
+    may_be_refused: bool,
+) -> Result<Bytes, Unread> {
     let mut bytes = BytesMut::new();
     loop {
         match poll_fn(|cx| body.poll_item(cx)).await {
             Item::Data(data) if (bytes.len() + data.len()) as u64 > limit => return Err(Unread::TooLarge),
             // Alone, it may exceed the bound, or a small one would refuse the same message for ever.
-            Item::Data(_) if !bytes.is_empty() && !buffer::has_room_beside(charge) => return Err(Unread::NoRoom),
+            _ if may_be_refused && !buffer::has_room_beside(charge) => return Err(Unread::NoRoom),
             Item::Data(data) => bytes.extend_from_slice(&data),
             Item::Broken(broken) => return Err(Unread::Broken(broken)),
             _ => return Ok(bytes.freeze()),
@@ -64,19 +70,24 @@ impl Spool {
         if head.headers.contains_key(EXPECT) && !body.is_end() {
             next.ask_for_body();
         }
-        let (_queued, mut charge) = (next.queued(), Charge::default());
-        let body = read_body(&mut body, self.max_body, &mut charge).await.map_err(|unread| match unread {
+        let ((client, upstream), mut charge) = (next.ends(), Charge::default());
+        let body = read_body(&mut body, self.max_body, &mut charge, true).await.map_err(|unread| match unread {
             Unread::TooLarge => too_large(),
             Unread::NoRoom => unavailable("the spool has no memory left for the body: see --max-buffer"),
             Unread::Broken(broken) => broken,
         })?;
-        let ((client, upstream), request) = (next.ends(), format!("{} {}", head.method, head.uri.path()));
+        charge.set(
+            body.len() + head.headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum::<usize>(),
+        );
+        // A parameter of the path may be a session's key.
+        let request = format!("{} {}", head.method, head.uri.path().split(';').next().unwrap_or_default());
         let (method, target, is_http2) =
             (head.method.to_string(), head.uri.to_string(), head.version == Version::HTTP_2);
         let content =
             Content { head: Head::new(Line::Request { method, target, is_http2, client }, &head.headers), body };
-        let store = self.store.get().ok_or_else(|| unavailable("the spool is not open"))?;
-        match store.add(upstream, request, content, self.max_size).await {
+        let store = self.store.get().filter(|_| next.has_spool_in(&self.dir));
+        let (store, _queued) = (store.ok_or_else(|| unavailable("the spool has been removed"))?, next.queued());
+        match store.add(upstream, request, (content, charge), self.max_size).await {
             Ok(Some(id)) => {
                 posted.meter.count("stored");
                 Err(posted.answer(notice(StatusCode::ACCEPTED, id, State::Waiting, 0)))
@@ -93,7 +104,7 @@ impl Spool {
             return Some(Arc::new(Reply { status: Some(StatusCode::METHOD_NOT_ALLOWED), headers, ..Reply::default() }));
         }
         let id = head.uri.path().strip_prefix(PATH)?.parse().ok()?;
-        let (entry, content) = match self.store.get()?.get(id).await {
+        let (entry, content) = match self.store.get()?.get(id, State::has_reply).await {
             Ok(found) => found?,
             Err(cause) => {
                 return Some(Reply::plain(
@@ -105,7 +116,7 @@ impl Spool {
         };
         Some(match (entry.state, content) {
             (State::Waiting, _) => notice(StatusCode::ACCEPTED, id, State::Waiting, entry.tries),
-            (State::Delivered, _) if spool::now() - entry.due >= self.keep.as_millis() as i64 => return None,
+            (State::Delivered, _) if entry.due <= self.expired_by_now() => return None,
             (_, Some(Content { head: head @ Head { line: Line::Reply { status }, .. }, body })) => {
                 let mut headers = head.headers();
                 label(&mut headers, id, State::Delivered);

@@ -12,7 +12,7 @@ pub use intake::{MESSAGE_ID, PATH, Unread, read_body};
 
 use crate::net::Endpoint;
 use crate::net::tls::{Trust, UpstreamTls};
-use crate::spool::Store;
+use crate::spool::{self, Millis, Store};
 use crate::syntax::{Mistake, Node};
 use crate::units::{self, Size, Time};
 
@@ -104,6 +104,11 @@ impl Spool {
         self.backoff.saturating_mul(1 << failures.saturating_sub(1).min(30)).min(self.max_backoff)
     }
 
+    /// What was finished at this time or before has expired.
+    pub fn expired_by_now(&self) -> Millis {
+        spool::now() - self.keep.as_millis() as Millis
+    }
+
     pub fn gives_up(&self, failures: u32, trying_for: Duration) -> bool {
         self.attempts.is_some_and(|attempts| u64::from(failures) >= attempts)
             || self.give_up_after.is_some_and(|limit| trying_for >= limit)
@@ -111,6 +116,11 @@ impl Spool {
 }
 
 impl ReplyTo {
+    /// What a stored reply remembers it by, so this is part of the format. The path may hold a token, and is left out.
+    pub fn identity(&self) -> String {
+        format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.endpoint)
+    }
+
     fn read(text: &str) -> Result<ReplyTo, String> {
         // The text is not shown, since it may hold a token.
         let not_a_url = || "`reply_to` takes an `http://` or `https://` URL, without a user or a password".to_owned();

@@ -2,20 +2,23 @@
 //! `/proc/net/tcp` has the same, but is far too slow to time anything by on a machine with many sockets.
 
 use std::io::{self, Read};
+use std::net::SocketAddr;
 
 use socket2::{Domain, Socket, Type};
 
 use super::Phase;
+use crate::net::reaches;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// A netlink header, and `inet_diag_req_v2`.
 const REQUEST_SIZE: usize = 72;
 /// Within a netlink header and `inet_diag_msg`.
 const PORT_AT: usize = 22;
+const ADDRESS_AT: usize = 40;
 const INODE_AT: usize = 84;
 
-/// The inode of each socket of this network namespace that is in `phase` toward `port`.
-pub fn sockets_toward(port: u16, phase: Phase) -> io::Result<Vec<u32>> {
+/// The inode of each socket of this network namespace that is in `phase` toward `listener`.
+pub fn sockets_toward(listener: SocketAddr, phase: Phase) -> io::Result<Vec<u32>> {
     let mut kernel = Socket::new(Domain::from(libc::AF_NETLINK), Type::DGRAM, Some(libc::NETLINK_SOCK_DIAG.into()))?;
     let (mut found, mut answer) = (Vec::new(), vec![0; 32 << 10]);
     for family in [libc::AF_INET, libc::AF_INET6] {
@@ -32,7 +35,7 @@ pub fn sockets_toward(port: u16, phase: Phase) -> io::Result<Vec<u32>> {
             while let Some((size, inode)) =
                 number_at(rest, 0).zip(number_at(rest, INODE_AT)).filter(|_| is_socket(rest))
             {
-                found.extend((rest[PORT_AT..][..2] == port.to_be_bytes()).then_some(inode));
+                found.extend(target_of(rest, family).filter(|target| reaches(*target, listener)).map(|_| inode));
                 rest = rest.get((size as usize).max(INODE_AT).next_multiple_of(4)..).unwrap_or_default();
             }
             if !rest.is_empty() || length == 0 {
@@ -41,6 +44,14 @@ pub fn sockets_toward(port: u16, phase: Phase) -> io::Result<Vec<u32>> {
         }
     }
     Ok(found)
+}
+
+fn target_of(socket: &[u8], family: i32) -> Option<SocketAddr> {
+    let (port, address) = (u16::from_be_bytes(*socket.get(PORT_AT..)?.first_chunk()?), socket.get(ADDRESS_AT..)?);
+    Some(match family {
+        libc::AF_INET => (*address.first_chunk::<4>()?, port).into(),
+        _ => (*address.first_chunk::<16>()?, port).into(),
+    })
 }
 
 fn is_socket(message: &[u8]) -> bool {

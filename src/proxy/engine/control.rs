@@ -36,15 +36,30 @@ pub enum OpenConnections {
 }
 
 impl Engine {
-    /// Creates a proxy, or changes the one of that name. What was added to it while running stays.
-    pub async fn put_proxy(&self, config: ProxyConfig, open: OpenConnections, source: &str) -> Result<(), Refusal> {
+    /// Creates a proxy, or changes the one of that name. What was added to it while running stays, unless one of
+    /// `leases`, which are of single rules, takes its place.
+    pub async fn put_proxy(
+        &self,
+        config: ProxyConfig,
+        leases: Vec<Terms>,
+        open: OpenConnections,
+        source: &str,
+    ) -> Result<(), Refusal> {
         let mut state = self.lock_for_change().await?;
         let old = state.by_name.get(&config.name).map(|old| old.proxy.clone());
         if old.is_none() && state.by_name.len() >= MAX_PROXIES {
             return Err(Refusal::Conflict(format!("one process takes at most {MAX_PROXIES} proxies")));
         }
-        let seed = self.seed(state.seed);
+        let names: HashSet<_> = leases.iter().flat_map(|terms| &terms.rules).map(|rule| rule.name.clone()).collect();
+        let leased =
+            state.by_name.get(&config.name).into_iter().flat_map(|old| &old.leases).flat_map(|lease| &lease.rules);
+        check_counts(leased.filter(|armed| !names.contains(&armed.rule.name)).count() + names.len(), 0)?;
+        let (seed, name) = (self.seed(state.seed), config.name.clone());
         self.replace(&mut state, HashSet::new(), vec![config], seed, source).await?;
+        let (running, now) = (state.running(&name)?, Instant::now());
+        running.clear(|name| names.contains(name));
+        running.leases.extend(leases.into_iter().map(|terms| self.lease(&name, terms, None, seed, source)));
+        self.bring_into_force(running, now, source).await;
         if let Some(old) = old.filter(|_| open == OpenConnections::Cut) {
             self.cut_connections(&old).await;
         }
@@ -85,40 +100,47 @@ impl Engine {
         let seed = self.seed(state.seed);
         let running = state.running(proxy)?;
         let now = Instant::now();
-        let expires = terms.length.map(|length| now + length);
         if let Some(revoked) = running.leases.iter_mut().find(|lease| lease.holder == terms.holder && lease.is_revoked)
         {
-            revoked.expires = expires;
+            revoked.expires = terms.length.map(|length| now + length);
             return Err(Refusal::Conflict("someone has cleared this lease".into()));
         }
         check_room(running, &terms)?;
         if let Holder::Rule(name) = &terms.holder {
-            running.clear(Some(name));
+            running.clear(|known| known == name);
         }
 
         let place = running.leases.iter().position(|lease| lease.holder == terms.holder);
         let old = place.map(|place| running.leases.remove(place));
         let kept = old.as_ref().filter(|old| matches!(old.holder, Holder::Client(_)));
-        let rules = RuleSet::arm(terms.rules, kept.map_or(&[], |old| &old.rules), proxy, seed, &self.metrics);
-        let guards = Posted::all(terms.guards, kept.map_or(&[], |old| &old.guards), proxy, &self.metrics);
-        let lease = Lease {
+        let lease = self.lease(proxy, terms, kept, seed, source);
+        let readings = self.readings(running, old.iter().chain([&lease]));
+        running.leases.insert(place.unwrap_or(running.leases.len()), lease);
+        self.bring_into_force(running, now, source).await;
+        Ok(readings)
+    }
+
+    /// What is unchanged from `kept` keeps its counters.
+    fn lease(&self, proxy: &str, terms: Terms, kept: Option<&Lease>, seed: u64, source: &str) -> Lease {
+        Lease {
             holder: terms.holder,
-            rules,
-            guards,
-            expires,
+            rules: RuleSet::arm(terms.rules, kept.map_or(&[], |old| &old.rules), proxy, seed, &self.metrics),
+            guards: Posted::all(terms.guards, kept.map_or(&[], |old| &old.guards), proxy, &self.metrics),
+            expires: terms.length.map(|length| Instant::now() + length),
             source: source.into(),
             note: terms.note,
             is_revoked: false,
-        };
-        let readings = self.readings(running, old.iter().chain([&lease]));
-        running.leases.insert(place.unwrap_or(running.leases.len()), lease);
+        }
+    }
+
+    /// For leases that have been added `since` then.
+    async fn bring_into_force(&self, running: &Running, since: Instant, source: &str) {
         running.refresh(&self.workers, source).await;
-        self.note_trial(running.has_armed_since(now));
+        self.note_trial(running.has_armed_since(since));
         self.next_expiry.send_if_modified(|next| {
-            let sooner = next.iter().chain(&expires).min().copied();
+            let sooner = running.leases.iter().filter_map(|lease| lease.expires).chain(*next).min();
             std::mem::replace(next, sooner) != sooner
         });
-        Ok(readings)
     }
 
     /// Ends the leases whose holder is chosen. Returns the counters from just before, if there were any.
@@ -157,7 +179,10 @@ impl Engine {
         let mut lifted = Vec::new();
         for (name, running) in state.by_name.iter_mut().filter(|(name, _)| proxy.is_none_or(|proxy| proxy == *name)) {
             let before = running.proxy.setup();
-            running.clear(rule);
+            match rule {
+                Some(rule) => running.clear(|name| name == rule),
+                None => running.clear_all(),
+            }
             running.refresh(&self.workers, source).await;
             let gone = before.rules.all().iter().filter(|armed| armed.switch.is_lifted());
             lifted.extend(gone.map(|armed| (name.clone(), armed.rule.name.clone())));
@@ -206,7 +231,11 @@ fn check_room(running: &Running, terms: &Terms) -> Result<(), Refusal> {
     let (setup, own) = (running.proxy.setup(), running.leases.iter().find(|lease| lease.holder == terms.holder));
     let rules = setup.rules.all().len() + terms.rules.len() - own.map_or(0, |lease| lease.rules.len());
     let guards = setup.guards.len() + terms.guards.len() - own.map_or(0, |lease| lease.guards.len());
-    match rules.max(others().count()) <= MAX_RULES && guards <= MAX_GUARDS {
+    check_counts(rules.max(others().count()), guards)
+}
+
+fn check_counts(rules: usize, guards: usize) -> Result<(), Refusal> {
+    match rules <= MAX_RULES && guards <= MAX_GUARDS {
         true => Ok(()),
         false => Err(Refusal::Conflict(format!("a proxy takes at most {MAX_RULES} rules and {MAX_GUARDS} guards"))),
     }

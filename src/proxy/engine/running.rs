@@ -43,8 +43,10 @@ impl Running {
     /// Does nothing until it is configured.
     pub fn new(config: &ProxyConfig, engine: &Engine, source: &str) -> Running {
         let (name, metrics) = (config.name.clone(), &engine.metrics);
-        let (upstream, routes) =
-            (Upstream::new(config.upstream.clone()), Arc::new(Routes::new(&name, Vec::new(), metrics)));
+        let (upstream, routes) = (
+            Upstream::new(config.upstream.clone()),
+            Arc::new(Routes::new(&name, config.upstream.scheme.protocol(), Vec::new(), metrics)),
+        );
         let setup = Setup {
             address: config.listen,
             rules: Arc::default(),
@@ -114,7 +116,7 @@ impl Running {
         } else {
             Upstream::new(config.upstream)
         };
-        let routes = Arc::new(Routes::new(name, config.routes, &engine.metrics));
+        let routes = Arc::new(Routes::new(name, before.protocol(), config.routes, &engine.metrics));
         self.put_in_force(
             Setup { address, tls, upstream, routes, ..Setup::clone(&before) },
             is_new_door,
@@ -147,11 +149,17 @@ impl Running {
         self.own_rules.iter().any(|armed| &*armed.rule.name == name)
     }
 
-    /// Takes out the rule called `name`, or all, with whatever else their leases hold. Call [`Running::refresh`] next.
-    pub fn clear(&mut self, name: Option<&str>) {
-        let own = self.own_rules.extract_if(.., |armed| name.is_none_or(|name| &*armed.rule.name == name));
+    /// Takes out the rules of chosen names, with whatever else their leases hold. Call [`Running::refresh`] next.
+    pub fn clear(&mut self, is_chosen: impl Fn(&str) -> bool) {
+        let own = self.own_rules.extract_if(.., |armed| is_chosen(&armed.rule.name));
         self.cleared.extend(own.map(|armed| armed.rule.name.clone()));
-        self.leases.retain_mut(|lease| name.is_some_and(|name| !lease.has_rule(name)) || lease.revoke());
+        self.leases.retain_mut(|lease| !lease.rules.iter().any(|armed| is_chosen(&armed.rule.name)) || lease.revoke());
+    }
+
+    /// With the leases that have no rule.
+    pub fn clear_all(&mut self) {
+        self.clear(|_| true);
+        self.leases.retain_mut(Lease::revoke);
     }
 
     /// Resolves once what was added or cleared is in force.
@@ -163,7 +171,7 @@ impl Running {
     pub async fn retire(&mut self, workers: &Workers, source: &str) {
         self.door = None;
         self.couriers.clear();
-        self.clear(None);
+        self.clear_all();
         self.refresh(workers, source).await;
         caller::notify(workers, &self.proxy, Notice::Drain).await;
     }

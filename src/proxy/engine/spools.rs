@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::Engine;
 use crate::config::ProxyConfig;
 use crate::net::Instant;
-use crate::spool::{Levels, Store};
+use crate::spool::{Destinations, Levels, Store};
 
 #[derive(Default)]
 pub(super) struct Stores {
@@ -30,9 +30,8 @@ pub struct SpoolInUse {
     pub proxy: String,
     pub guard: String,
     /// `None` for a store that no proxy has.
-    pub upstream: Option<String>,
+    pub present: Option<Destinations>,
     pub store: Arc<Store>,
-    pub posts_replies: bool,
 }
 
 /// Messages that will not move until someone acts.
@@ -45,22 +44,16 @@ pub struct Stranded {
 
 impl SpoolInUse {
     pub fn levels(&self) -> Levels {
-        self.store.levels(self.upstream.as_deref())
+        self.store.levels(self.present.as_ref())
     }
 
-    fn stranded(&self) -> Vec<Stranded> {
-        let (Levels { stranded, replying, .. }, proxy) = (self.levels(), &self.proxy);
-        let moved = format!(
-            "Messages of `{proxy}` that were accepted for another upstream are held ({stranded}). Restore that \
-             upstream, or send them to the new one with `tarpit spool retry --state stranded --redirect`."
+    fn stranded(&self) -> Option<Stranded> {
+        let (count, proxy) = (self.levels().stranded, self.proxy.clone());
+        let text = format!(
+            "Messages of `{proxy}` that were stored for another upstream or `reply_to` are held ({count}). Restore \
+             that, or send them to the new one with `tarpit spool retry --state stranded --redirect`."
         );
-        let unposted =
-            format!("Replies of `{proxy}` are held ({replying}), since its spool no longer has a `reply_to`.");
-        let held = [(stranded, moved), (if self.posts_replies { 0 } else { replying }, unposted)];
-        held.into_iter()
-            .filter(|(count, _)| *count > 0)
-            .map(|(count, text)| Stranded { proxy: proxy.clone(), count, text })
-            .collect()
+        (count > 0).then_some(Stranded { proxy, count, text })
     }
 }
 
@@ -73,9 +66,11 @@ impl Engine {
                 Some(SpoolInUse {
                     proxy: proxy.name.clone(),
                     guard: posted.guard.name.to_string(),
-                    upstream: Some(setup.upstream().identity()),
+                    present: Some(Destinations {
+                        upstream: setup.upstream().identity(),
+                        reply_to: spool.reply_to.as_ref().map(|to| to.identity()).unwrap_or_default(),
+                    }),
                     store: spool.store.get()?.clone(),
-                    posts_replies: spool.reply_to.is_some(),
                 })
             }));
         }
@@ -84,7 +79,7 @@ impl Engine {
 
     pub fn stranded(&self) -> Vec<Stranded> {
         let orphans: Vec<_> = self.stores.orphans.lock().values().cloned().collect();
-        self.spools().iter().flat_map(SpoolInUse::stranded).chain(orphans).collect()
+        self.spools().iter().filter_map(SpoolInUse::stranded).chain(orphans).collect()
     }
 
     /// Stops delivering, gives the tries under way up to `patience` to end, and closes every store.
@@ -96,7 +91,7 @@ impl Engine {
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
             store.close().await;
-            if let (left @ 1.., false) = (unfinished(&store), self.options.scratch_spools) {
+            if let (left @ 1.., false) = (store.levels(None).unfinished(), self.options.scratch_spools) {
                 tracing::warn!("messages stay in the spool in {} until the next start: {left}", store.folder.display());
             }
         }
@@ -127,7 +122,7 @@ impl Engine {
         let scratch = self.options.scratch_spools.then(scratch).transpose();
         let scratch = scratch.map_err(|error| format!("cannot make a spool in {}: {error}", dir.display()))?;
         let folder = scratch.as_ref().map_or(dir, TempDir::path).to_owned();
-        let opened = tokio::task::spawn_blocking(move || Store::open(&folder)).await;
+        let opened = tokio::task::spawn_blocking(move || Store::open(&folder, true)).await;
         let store = Arc::new(opened.map_err(|error| error.to_string())??);
         self.stores.scratch.lock().extend(scratch.map(|scratch| Scratch(store.clone(), scratch, made)));
         Ok(store)
@@ -139,7 +134,7 @@ impl Engine {
         orphans.retain(|folder, _| now.iter().all(|spool| spool.store.folder != *folder));
         let removed = before.into_iter().filter(|old| now.iter().all(|spool| !Arc::ptr_eq(&spool.store, &old.store)));
         for SpoolInUse { proxy, store, .. } in removed {
-            let count = unfinished(&store);
+            let count = store.levels(None).unfinished();
             let text = format!(
                 "The spool guard of `{proxy}` was removed while messages were waiting ({count}). They are kept in {}, \
                  and are delivered once the guard is back.",
@@ -150,11 +145,8 @@ impl Engine {
                 orphans.insert(store.folder.clone(), Stranded { proxy, count, text });
             }
         }
-        now.iter().flat_map(SpoolInUse::stranded).for_each(|held| tracing::warn!(proxy = held.proxy, "{}", held.text));
+        now.iter()
+            .filter_map(SpoolInUse::stranded)
+            .for_each(|held| tracing::warn!(proxy = held.proxy, "{}", held.text));
     }
-}
-
-fn unfinished(store: &Store) -> i64 {
-    let levels = store.levels(None);
-    levels.waiting + levels.replying
 }

@@ -3,13 +3,14 @@
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, DATE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
+use jiff::fmt::rfc2822::DateTimePrinter;
 
-use super::Interim;
 use super::attempt::Attempts;
 use super::upstreams::Upstreams;
+use super::{Interim, translate};
 use crate::fault::{Blame, Body, Break, Ending, Item, Lane, Reply, Source};
 use crate::metrics::{Code, Outcome};
 use crate::net::Instant;
@@ -37,7 +38,14 @@ pub async fn answer(
     let open =
         Open::new(caller, &caller.proxy.setup.load(), &Traffic::request(caller.peer.ip(), &head), Instant::now());
     let is_head = head.method == Method::HEAD;
-    let result = Attempts { upstreams, exchange: &open, interim, client: caller.peer.ip() }.guarded(head, body).await;
+    let result = match translate::is_plainly_framed(&head.headers) {
+        // An upstream might read any other coding differently, and see another request in the body.
+        false => Err(translate::refusal(
+            StatusCode::NOT_IMPLEMENTED,
+            "the only transfer coding that is passed on is `chunked`",
+        )),
+        true => Attempts { upstreams, exchange: &open, interim, client: caller.peer.ip() }.guarded(head, body).await,
+    };
     let (mut response, outcome) = match result {
         Ok(response) => (response, Outcome::Forwarded),
         Err(Break { ending: Ending::Respond(reply), blame }) => {
@@ -140,6 +148,8 @@ fn own_answer(reply: &Reply, blame: &Blame, is_grpc: bool) -> Response<Body> {
             (StatusCode::OK, Body::default())
         }
     };
+    let now = DateTimePrinter::new().timestamp_to_rfc9110_string(&jiff::Timestamp::now());
+    let _ = now.ok().and_then(|now| now.try_into().ok()).map(|now| headers.entry(DATE).or_insert(now));
     let mut response = Response::new(body);
     (*response.status_mut(), *response.headers_mut()) = (status, headers);
     response

@@ -1,6 +1,7 @@
 //! One try at a request: the draw, the request's faults, the upstream, and the response's faults.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::rc::Rc;
 use std::task::Waker;
 
@@ -43,6 +44,18 @@ impl Next for Attempts<'_> {
 
     fn ask_for_body(&self) {
         Response::builder().status(StatusCode::CONTINUE).body(()).into_iter().for_each(self.interim);
+    }
+
+    fn has_spool_in(&self, dir: &Path) -> bool {
+        self.exchange
+            .caller
+            .proxy
+            .setup
+            .load()
+            .guards
+            .iter()
+            .filter_map(|posted| posted.guard.spool())
+            .any(|spool| spool.dir == dir)
     }
 
     fn ends(&self) -> (IpAddr, String) {

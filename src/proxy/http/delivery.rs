@@ -64,12 +64,11 @@ impl Delivery {
             body.discard_what_has_arrived();
             return Err(format!("the upstream answered {}", head.status.as_u16()));
         }
-        let body = match read_body(&mut body, max_body, &mut Charge::default()).await {
+        let body = match read_body(&mut body, max_body, &mut Charge::default(), false).await {
             Ok(body) => body,
             Err(Unread::Broken(broken)) => return Err(explain(broken)),
-            Err(Unread::NoRoom) => return Err("there was no memory for the reply: see --max-buffer".into()),
             // The work is done, and another try would only do it again.
-            Err(Unread::TooLarge) => {
+            Err(_) => {
                 let note = format!(
                     "tarpit: the upstream answered {}, with more than the spool's `max_body`\n",
                     head.status.as_u16()

@@ -7,10 +7,12 @@ mod delivery;
 mod faulted;
 mod h1;
 mod h2;
+mod reply;
 mod translate;
 mod upstreams;
 
 pub use delivery::Delivery;
+pub use reply::ReplyPost;
 
 use super::connection::Connection;
 use crate::net::End;

@@ -3,9 +3,10 @@
 use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
 use http::uri::{Authority, PathAndQuery};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version};
 
 use crate::config::{Scheme, UpstreamConfig};
+use crate::fault::{Blame, Break, Ending, Reply};
 
 pub fn request_for_http1(head: &mut Parts, has_body: bool, upstream: &UpstreamConfig) {
     let mut host = upstream.host.clone();
@@ -19,6 +20,9 @@ pub fn request_for_http1(head: &mut Parts, has_body: bool, upstream: &UpstreamCo
         if let (2.., Ok(joined)) = (cookies.len(), HeaderValue::from_bytes(&cookies.join(&b"; "[..]))) {
             head.headers.insert(COOKIE, joined);
         }
+        if head.headers.contains_key(TE) {
+            head.headers.insert(CONNECTION, HeaderValue::from_static("te"));
+        }
         if has_body && !head.headers.contains_key(CONTENT_LENGTH) {
             head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
@@ -28,12 +32,22 @@ pub fn request_for_http1(head: &mut Parts, has_body: bool, upstream: &UpstreamCo
     }
 }
 
-pub fn request_for_http2(head: &mut Parts, upstream: &UpstreamConfig) {
+/// Fails for a request that HTTP/2 cannot carry as it was meant.
+pub fn request_for_http2(head: &mut Parts, upstream: &UpstreamConfig) -> Result<(), Break> {
     let mut uri = http::uri::Parts::default();
     uri.scheme =
         Some(if upstream.scheme == Scheme::Https { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP });
     if head.version == Version::HTTP_2 && upstream.host.is_none() && head.uri.scheme() == uri.scheme.as_ref() {
-        return;
+        return Ok(());
+    }
+    if head.method == Method::CONNECT {
+        return Err(refusal(StatusCode::NOT_IMPLEMENTED, "CONNECT is not supported over HTTP/2"));
+    }
+    let is_host = |host: &HeaderValue| Authority::try_from(host.as_bytes()).is_ok() && !host.as_bytes().contains(&b'@');
+    match head.headers.get_all(HOST).iter().collect::<Vec<_>>()[..] {
+        [] if head.version != Version::HTTP_11 => {}
+        [host] if host.is_empty() || is_host(host) => {}
+        _ => return Err(refusal(StatusCode::BAD_REQUEST, "the request needs exactly one valid Host")),
     }
     uri.authority = upstream.host.clone().or_else(|| authority(head, upstream));
     uri.path_and_query = Some(path(head));
@@ -44,6 +58,27 @@ pub fn request_for_http2(head: &mut Parts, upstream: &UpstreamConfig) {
     strip_connection_headers(&mut head.headers);
     if wants_trailers {
         head.headers.insert(TE, HeaderValue::from_static("trailers"));
+    }
+    Ok(())
+}
+
+/// For a request that tarpit cannot pass on.
+pub fn refusal(status: StatusCode, why: &str) -> Break {
+    Break { ending: Ending::Respond(Reply::plain(status, None, why)), blame: Blame::Caller }
+}
+
+/// Whether a body has no transfer coding, or just one field that says `chunked`.
+pub fn is_plainly_framed(headers: &HeaderMap) -> bool {
+    let mut codings = headers.get_all(TRANSFER_ENCODING).iter();
+    codings.next().is_none_or(|coding| coding.as_bytes().eq_ignore_ascii_case(b"chunked") && codings.next().is_none())
+}
+
+/// A length may be repeated or be a list, if all agree, but must not be passed on so (RFC 9110, section 8.6).
+pub fn collapse_length(headers: &mut HeaderMap) {
+    let mut lengths = headers.get_all(CONTENT_LENGTH).iter();
+    if lengths.next().is_some_and(|first| first.as_bytes().contains(&b',') || lengths.next().is_some()) {
+        let length = tokens(headers, CONTENT_LENGTH).next().and_then(|length| HeaderValue::from_str(length).ok());
+        let _ = length.map(|length| headers.insert(CONTENT_LENGTH, length));
     }
 }
 
@@ -79,5 +114,10 @@ fn authority(head: &Parts, upstream: &UpstreamConfig) -> Option<Authority> {
 }
 
 fn path(head: &Parts) -> PathAndQuery {
-    head.uri.path_and_query().cloned().unwrap_or_else(|| PathAndQuery::from_static("/"))
+    match head.uri.path_and_query() {
+        Some(query) if query.as_str().starts_with('?') => {
+            format!("/{}", query.as_str()).parse().unwrap_or_else(|_| query.clone())
+        }
+        path => path.cloned().unwrap_or_else(|| PathAndQuery::from_static("/")),
+    }
 }

@@ -82,7 +82,7 @@ impl Upstreams {
             };
             match link {
                 Link::Http2(link) => {
-                    translate::request_for_http2(&mut head, &upstream.config);
+                    translate::request_for_http2(&mut head, &upstream.config)?;
                     return link.send(Request::from_parts(*head, ()), body, interim).await;
                 }
                 Link::Http1(link) => {

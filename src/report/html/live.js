@@ -125,11 +125,16 @@ async function call(method, path, body) {
   return json;
 }
 
+/** @type {number | undefined} */
+let fading;
+
 /** Makes a change, and says what came of it. @param {() => Promise<string>} change */
 async function act(change) {
+  clearTimeout(fading);
   try {
     outcome.textContent = await change();
     outcome.className = "outcome passed";
+    fading = setTimeout(() => outcome.replaceChildren(), 10_000);
   } catch (error) {
     outcome.textContent = `Not done: ${error instanceof Error ? error.message : error}`;
     outcome.className = "outcome failed";

@@ -23,6 +23,16 @@ impl Origin {
         Origin::start("127.0.0.1:0", Some(|peer, _| drop(std::io::copy(&mut peer.stream(), &mut peer.stream()))))
     }
 
+    /// Accepts an upgrade, and then echoes.
+    pub fn upgrading() -> Origin {
+        let serve: Serve = |mut peer, _| {
+            peer.head();
+            peer.send("HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n");
+            let _ = std::io::copy(&mut peer.stream(), &mut peer.stream());
+        };
+        Origin::start("127.0.0.1:0", Some(serve))
+    }
+
     /// Answers `/size/N` with N bytes, `/status/N` with that status, `/sleep/N` after N ms, and else with the
     /// request's body or, if that is empty, `ok`.
     pub fn http() -> Origin {

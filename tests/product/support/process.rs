@@ -187,6 +187,11 @@ impl Tarpit {
         self.child.wait().unwrap().code().unwrap()
     }
 
+    /// Zero where there is no `/proc`.
+    pub fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.child.id())).map_or(0, Iterator::count)
+    }
+
     #[cfg(target_os = "linux")]
     pub fn proc_file(&self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.child.id()).into()

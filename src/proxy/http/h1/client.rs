@@ -23,7 +23,7 @@ use crate::fault::{Body, Break, Item, Scope, Source};
 use crate::net::{End, Instant, Socket};
 use crate::proxy::Proxy;
 use crate::proxy::http::upstreams::Upstreams;
-use crate::proxy::http::{Interim, MAX_HEAD_SIZE};
+use crate::proxy::http::{Interim, MAX_HEAD_SIZE, translate};
 use crate::proxy::upstream::{self, Upstream};
 
 const MAX_INTERIM_RESPONSES: usize = 16;
@@ -128,6 +128,14 @@ impl Link {
             reply.as_mut().poll(cx)
         });
         match replied.await {
+            // Only an HTTP/1 caller can be told of a coding.
+            Ok(response) if owner.multiplexed && !translate::is_plainly_framed(response.headers()) => {
+                Sent::Yes(Err(upstream::failure(
+                    &owner.caller.proxy,
+                    "upstream_protocol",
+                    "the upstream's answer has a transfer coding that cannot be passed on",
+                )))
+            }
             Ok(response) => Sent::Yes(Ok(self.receive(response, is_connect, owner))),
             Err(mut failed) => match failed.take_message().filter(|_| link.answered_in.is_some()) {
                 Some(unsent) => {
@@ -139,8 +147,9 @@ impl Link {
         }
     }
 
-    fn receive(mut self, response: Response<Incoming>, is_connect: bool, owner: &Rc<Upstreams>) -> Response<Body> {
+    fn receive(mut self, mut response: Response<Incoming>, is_connect: bool, owner: &Rc<Upstreams>) -> Response<Body> {
         self.0.answered_in = Some(response.version());
+        translate::collapse_length(response.headers_mut());
         if response.status() == StatusCode::SWITCHING_PROTOCOLS || (is_connect && response.status().is_success()) {
             owner.tunnel.set(Some(self.0.wire.socket.clone()));
             return response.map(|_| Body::default());

@@ -16,10 +16,11 @@ use hyper::service::service_fn;
 use super::MAX_HEADERS;
 use super::body::{Outgoing, encode, poll_incoming};
 use super::wire::{Io, Wire};
-use crate::fault::{Blame, Body, Break, Ending, Hold, Item, Lane, Reply, Source};
+use crate::fault::{Body, Ending, Hold, Item, Lane, Source};
 use crate::net::End;
 use crate::proxy::connection::Connection;
 use crate::proxy::http::answer::{Answer, answer};
+use crate::proxy::http::translate::refusal;
 use crate::proxy::http::upstreams::Upstreams;
 use crate::proxy::http::{GARBAGE, MAX_HEAD_SIZE};
 use crate::proxy::tcp;
@@ -154,6 +155,10 @@ impl Session {
         let status = response.status();
         let upgrades = status == StatusCode::SWITCHING_PROTOCOLS || (is_connect && status.is_success());
         let (mut head, mut answer) = response.into_parts();
+        if upgrades && is_connect {
+            // They mean nothing there, and hyper would refuse the whole head.
+            [CONTENT_LENGTH, TRANSFER_ENCODING].into_iter().for_each(|name| drop(head.headers.remove(name)));
+        }
         if upgrades && !answer.is_own() {
             self.tunnel_lanes.set(Some(Box::new(answer.take_lanes())));
             self.wire.take_everything();
@@ -206,8 +211,7 @@ impl Source for Upload {
     fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Item> {
         let Some(incoming) = &mut self.incoming else { return Poll::Ready(Item::End) };
         Poll::Ready(ready!(poll_incoming(incoming, cx)).unwrap_or_else(|error| {
-            let reply = Reply::plain(StatusCode::BAD_REQUEST, None, &format!("the request body is malformed: {error}"));
-            Item::Broken(Break { ending: Ending::Respond(reply), blame: Blame::Caller })
+            Item::Broken(refusal(StatusCode::BAD_REQUEST, &format!("the request body is malformed: {error}")))
         }))
     }
 

@@ -10,8 +10,9 @@ use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 
 use super::shared::Shared;
-use crate::fault::{Body, Break, Item, Source};
+use crate::fault::{Body, Break, Item, Layer, Source};
 use crate::net::buffer::{self, Charge};
+use crate::proxy::http::translate::strip_connection_headers;
 
 /// `explain` says what a failure of the stream means.
 pub fn receive(
@@ -101,6 +102,18 @@ impl<E> Drop for Received<E> {
     }
 }
 
+/// Has an upload read to its end even if nobody wants it. A reset is allowed there, but makes some callers drop the
+/// answer that they have been given.
+pub struct Drain;
+
+impl Layer for Drain {
+    fn unwanted(&mut self, mut rest: Body) {
+        if !rest.is_end() && tokio::runtime::Handle::try_current().is_ok() {
+            tokio::task::spawn_local(async move { while !poll_fn(|cx| rest.poll_item(cx)).await.is_last() {} });
+        }
+    }
+}
+
 /// Sends `source` until it ends or the peer loses interest. Returns a break once all before it is in the socket.
 pub async fn send(source: &mut impl Source, stream: &mut SendStream<Bytes>, shared: &Shared) -> Option<Break> {
     loop {
@@ -111,7 +124,10 @@ pub async fn send(source: &mut impl Source, stream: &mut SendStream<Bytes>, shar
         let mut data = match next.await? {
             Item::Data(data) => data,
             Item::Head | Item::End => return stream.send_data(Bytes::new(), true).ok().and(None),
-            Item::Trailers(trailers) => return stream.send_trailers(*trailers).ok().and(None),
+            Item::Trailers(mut trailers) => {
+                strip_connection_headers(&mut trailers);
+                return stream.send_trailers(*trailers).ok().and(None);
+            }
             Item::Broken(broken) => {
                 shared.flushed().await;
                 return Some(broken);

@@ -11,6 +11,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use h2::server::{Builder, Connection, SendResponse};
 use h2::{Reason, RecvStream, SendStream};
+use http::header::CONTENT_LENGTH;
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
 use tokio::io::AsyncWriteExt;
@@ -143,6 +144,9 @@ impl Session {
             blame: Blame::Caller,
         };
         let body = body::receive(stream, &head.headers, &self.shared, left);
+        // One without a length may never end.
+        let body =
+            if !body.is_end() && head.headers.contains_key(CONTENT_LENGTH) { body.through(body::Drain) } else { body };
         self.respond(Box::new(head), body, RefCell::new(responder))
     }
 
@@ -153,7 +157,10 @@ impl Session {
             return responder.borrow_mut().send_response(refusal.body(()).ok()?, true).ok().map(drop);
         }
         let started = {
-            let interim = |interim| drop(responder.borrow_mut().send_informational(interim));
+            let interim = |mut interim: Response<()>| {
+                translate::strip_connection_headers(interim.headers_mut());
+                let _ = responder.borrow_mut().send_informational(interim);
+            };
             let mut answering = pin!(answer(&self.upstreams, head, body, &interim));
             // The reset is looked at first, so that a held request whose caller has left is never forwarded.
             let answered = poll_fn(|cx| {
