@@ -66,18 +66,15 @@ pub fn values(bytes: &[u8]) {
 #[test]
 fn damaged_examples_are_taken_or_refused() {
     use rand::prelude::*;
-    let samples: [&[u8]; 3] = [
-        include_bytes!("../fuzz/seeds/rules.yaml"),
-        include_bytes!("../examples/experiments/2-timer-sweep.yaml"),
-        include_bytes!("../fuzz/seeds/value.txt"),
-    ];
-    let document = parse("f", samples[0]).unwrap();
+    let samples = ["fuzz/seeds/rules.yaml", "examples/experiments/2-timer-sweep.yaml", "fuzz/seeds/value.txt"]
+        .map(|file| std::fs::read(std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(file)).unwrap());
+    let document = parse("f", &samples[0]).unwrap();
     let context = MatchContext { protocol: Protocol::Http, stage: Stage::Request, routes: None };
     assert!(Rule::read_all(document.get("rules").unwrap().list().unwrap(), context).is_ok());
     let mut rng = rand::rngs::Xoshiro256PlusPlus::seed_from_u64(1);
     for (target, sample) in [rules, experiment, values].into_iter().zip(samples) {
         for _ in 0..100 {
-            let mut bytes = sample.to_vec();
+            let mut bytes = sample.clone();
             let [from, to] = [(); 2].map(|()| rng.random_range(0..bytes.len()));
             bytes[to] = bytes[from];
             target(&bytes);

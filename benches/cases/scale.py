@@ -68,8 +68,8 @@ def _at_two_sizes(rig: Rig, measured: Callable[[int], dict[str, float]]) -> Iter
 
 
 def many_proxies(rig: Rig, origin: Origin) -> Iterator[Figure]:
-    """10,000 proxies with two rules each, against 1,000."""
-    return _at_two_sizes(rig, lambda times: _life(rig, origin, 1000 * times, 2))
+    """1,000 proxies with two rules each, against 100."""
+    return _at_two_sizes(rig, lambda times: _life(rig, origin, 100 * times, 2))
 
 
 def many_rules(rig: Rig, origin: Origin) -> Iterator[Figure]:

@@ -54,8 +54,8 @@ def shapes(rig: Rig, origin: Origin) -> Iterator[Figure]:
     yield _beside_peers(rig, "A browser's 2.5 KiB of headers", setup, [HAPROXY, NGINX], headers)
 
     def handshakes(port: int, seconds: int) -> Work:
-        flags = ["-connect", f"{HOST}:{port}", "-new", "-www", "/", "-time", seconds, "-ciphersuites", load.TLS_CIPHER]
-        made = re.search(r"(\d+) connections in \d+ real", rig.run(["openssl", "s_time", *flags], seconds + 60))
+        flags = ["-connect", f"{HOST}:{port}", "-new", "-www", SMALL_REPLY, "-ciphersuites", load.TLS_CIPHER]
+        made = re.search(r"(\d+) connections in \d+ real", rig.run(["openssl", "s_time", "-time", seconds, *flags], seconds + 60))
         if not made:
             raise Failure("openssl made no connection")
         return Work(int(made[1]), 0, seconds)
@@ -66,7 +66,7 @@ def shapes(rig: Rig, origin: Origin) -> Iterator[Figure]:
     def uploads(port: int, seconds: int) -> Work:
         return load.wrk(rig, port, "/sink", 8, seconds, script=load.post_of(MIB))
 
-    large = replace(setup, large_buffers=True)
+    large = replace(setup, large_buffers=True, rules=IDLE_RULES[1:])
     samples = measure.cpu(rig, large, [HAPROXY], uploads, lambda work: work.requests * MIB / GIB / 1000)
     yield Figure("1 MiB uploads: CPU ms per GiB", samples, style=",.0f")
 

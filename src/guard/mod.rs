@@ -4,6 +4,7 @@
 
 mod breaker;
 mod bulkhead;
+mod chain;
 mod replay;
 mod retry;
 mod spool;
@@ -12,14 +13,13 @@ mod tests;
 mod timeout;
 
 use std::fmt;
-use std::net::IpAddr;
-use std::path::Path;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use breaker::Breaker;
 use bulkhead::Bulkhead;
+pub use chain::{Chain, Next, Outcome};
+use chain::{grpc_status_of, status_of};
 use http::header::UPGRADE;
 use http::request::Parts;
 use http::{Method, Response, StatusCode};
@@ -27,35 +27,13 @@ use retry::Retry;
 pub use spool::{MESSAGE_ID, ReplyTo, Spool, Unread, read_body};
 use timeout::Timeout;
 
-use crate::fault::{Blame, Body, Break, Ending, Protocol, Reply};
+use crate::fault::{Blame, Break, Ending, Protocol, Reply};
 use crate::metrics::{GuardMeter, Metrics};
 use crate::rule::{MatchContext, Matcher, Traffic, is_grpc, read_name, read_named};
 use crate::syntax::{Mistake, Node};
 
 const KINDS: [&str; 5] = ["timeout", "bulkhead", "retry", "breaker", "spool"];
 pub const MAX_GUARDS: usize = 100;
-
-pub type Outcome = Result<Response<Body>, Break>;
-
-/// What lies behind a guard: further guards, the faults and the upstream.
-pub trait Next {
-    fn call(&self, head: Box<Parts>, body: Body) -> impl Future<Output = Outcome>;
-
-    /// The exchange counts as queued until the result is dropped.
-    fn queued(&self) -> impl Sized;
-
-    /// A timer has given up on the call.
-    fn note_timeout(&self);
-
-    /// Tells a caller who has sent `Expect` to go on, as the upstream otherwise would.
-    fn ask_for_body(&self);
-
-    /// The caller's address, and the upstream's identity.
-    fn ends(&self) -> (IpAddr, String);
-
-    /// Whether the proxy has one there now, whatever it had when the exchange began.
-    fn has_spool_in(&self, dir: &Path) -> bool;
-}
 
 pub struct Guard {
     pub name: Arc<str>,
@@ -206,85 +184,6 @@ pub async fn fetch_reply(guards: &[Arc<Posted>], head: &Parts) -> Outcome {
         )));
     }
     unknown
-}
-
-/// Some guards, outermost first, around `inner`. Bit n of `active` says whether guard n covers this exchange.
-pub struct Chain<'a, N> {
-    guards: &'a [Arc<Posted>],
-    active: u128,
-    inner: &'a N,
-}
-
-impl<'a, N: Next> Chain<'a, N> {
-    pub fn new(guards: &'a [Arc<Posted>], traffic: &Traffic, inner: &'a N) -> Self {
-        let active = guards.iter().enumerate().map(|(n, guard)| u128::from(guard.covers(traffic)) << n).sum();
-        Chain { guards, active, inner }
-    }
-
-    /// Only those that are listed after `spool`, and are not spools themselves.
-    pub fn behind(self, spool: &Arc<Posted>) -> Self {
-        let later = self.guards.iter().enumerate().skip_while(|(_, posted)| !Arc::ptr_eq(posted, spool));
-        let wanted: u128 = later.filter(|(_, posted)| posted.guard.spool().is_none()).map(|(n, _)| 1 << n).sum();
-        Chain { active: self.active & wanted, ..self }
-    }
-}
-
-impl<N: Next> Next for Chain<'_, N> {
-    fn call(&self, head: Box<Parts>, body: Body) -> impl Future<Output = Outcome> {
-        let call: Pin<Box<dyn Future<Output = Outcome>>> = match self.guards.get(self.active.trailing_zeros() as usize)
-        {
-            None => Box::pin(self.inner.call(head, body)),
-            Some(posted) => {
-                let next = Chain { active: self.active & (self.active - 1), ..*self };
-                match &posted.guard.kind {
-                    Kind::Timeout(timeout) => Box::pin(timeout.call(posted, next, head, body)),
-                    Kind::Bulkhead(bulkhead) => Box::pin(bulkhead.call(posted, next, head, body)),
-                    Kind::Retry(retry) => Box::pin(retry.call(posted, next, head, body)),
-                    Kind::Breaker(breaker) => Box::pin(breaker.call(posted, next, head, body)),
-                    Kind::Spool(spool) => Box::pin(spool.call(posted, next, head, body)),
-                }
-            }
-        };
-        call
-    }
-
-    fn queued(&self) -> impl Sized {
-        self.inner.queued()
-    }
-
-    fn note_timeout(&self) {
-        self.inner.note_timeout();
-    }
-
-    fn ask_for_body(&self) {
-        self.inner.ask_for_body();
-    }
-
-    fn ends(&self) -> (IpAddr, String) {
-        self.inner.ends()
-    }
-
-    fn has_spool_in(&self, dir: &Path) -> bool {
-        self.inner.has_spool_in(dir)
-    }
-}
-
-/// The status that the caller would see, whoever made the answer.
-fn status_of(outcome: &Outcome) -> Option<StatusCode> {
-    match outcome {
-        Ok(response) => Some(response.status()),
-        Err(Break { ending: Ending::Respond(reply), .. }) => reply.status,
-        Err(_) => None,
-    }
-}
-
-/// A gRPC status that comes in place of an answer.
-fn grpc_status_of(outcome: &Outcome) -> Option<u8> {
-    match outcome {
-        Ok(response) => response.headers().get("grpc-status")?.to_str().ok()?.parse().ok(),
-        Err(Break { ending: Ending::Respond(reply), .. }) => reply.grpc_status,
-        Err(_) => None,
-    }
 }
 
 /// The alternate form adds what may be secret.

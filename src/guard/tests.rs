@@ -1,11 +1,13 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
+use std::net::IpAddr;
+use std::path::Path;
 
 use http::Request;
 use tokio::time::{sleep, timeout};
 
 use super::*;
-use crate::fault::{Item, Source, Stage};
+use crate::fault::{Body, Item, Source, Stage};
 use crate::net::{Instant, timer};
 use crate::syntax::parse_inline;
 

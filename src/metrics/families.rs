@@ -121,8 +121,17 @@ impl Families {
         Ok(families)
     }
 
+    pub fn forget_rule(&self, labels: &[String; 3]) {
+        let _ = self.faults.remove_label_values(labels);
+        let _ = self.faults_active.remove_label_values(labels);
+        let _ = self.rule_armed.remove_label_values(labels);
+    }
+
     /// Rules' series are left, since they expire one by one.
-    pub fn forget(&self, proxies: &BTreeSet<String>) {
+    pub fn forget_proxies(&self, proxies: &BTreeSet<String>) {
+        if proxies.is_empty() {
+            return;
+        }
         let forget_in = [&self.requests, &self.guard_actions, &self.spool_deliveries, &self.bytes, &self.errors];
         forget_in.into_iter().for_each(|family| forget(family, proxies));
         let forget_in = [&self.request_duration, &self.upstream_duration, &self.gave_up];

@@ -5,89 +5,48 @@
 mod evidence;
 mod families;
 mod flow;
+mod kept;
 mod level;
+mod meters;
 mod peak;
 mod record;
 mod route;
 mod times;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 pub use evidence::{Evidence, STUCK_AFTER};
 pub use families::DURATION_BUCKETS;
 use families::Families;
 pub use flow::Plateau;
+use kept::Kept;
 pub use level::Level;
+pub use meters::{GuardMeter, ProxyMeter, RuleMeter};
 use parking_lot::Mutex;
 use prometheus::core::Collector;
-use prometheus::{Histogram, IntCounter, IntCounterVec, IntGauge, TextEncoder};
+use prometheus::{Histogram, TextEncoder};
 pub use record::{Cause, Code, GRPC_STATUSES, History, Outcome, Record};
 pub use route::RouteMeter;
 pub use times::Times;
 
 use crate::net::{Instant, buffer};
 
-/// How long a removed proxy is still reported, and a removed rule with `rule_armed` at 0.
-const RETENTION: Duration = Duration::from_secs(3_600);
 /// A call that no fault holds is stuck only if it has also taken this many times as long as the median.
 const SLOWER_THAN_USUAL: u32 = 5;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
-const ERROR_CAUSES: [&str; 11] = [
-    "upstream_refused",
-    "upstream_timeout",
-    "upstream_unreachable",
-    "upstream_dns",
-    "upstream_loop",
-    "upstream_tls",
-    "upstream_protocol",
-    "caller_tls",
-    "malformed_request",
-    "out_of_descriptors",
-    "listener",
-];
-
 pub struct Metrics {
     families: Arc<Families>,
     workers: usize,
-    routes: Mutex<Routes>,
-    rules: Mutex<BTreeMap<[String; 3], RuleEntry>>,
-    /// When each proxy was last seen in use.
-    proxies: Mutex<BTreeMap<String, Instant>>,
+    proxies: Mutex<Kept<String, Routes>>,
+    /// By proxy, rule and fault.
+    rules: Mutex<Kept<[String; 3], Arc<RuleMeter>>>,
     next_sweep: Mutex<Instant>,
 }
 
-type Routes = BTreeMap<[String; 2], Arc<RouteMeter>>;
-
-/// With when it was last seen in use.
-type RuleEntry = (Arc<RuleMeter>, Instant);
-
-pub struct ProxyMeter {
-    name: String,
-    families: Arc<Families>,
-    pub connections: IntGauge,
-    pub request_bytes: IntCounter,
-    pub response_bytes: IntCounter,
-    /// For experiments, like the next two: all routes together, with a peak that its reader resets.
-    pub in_flight: Level,
-    /// Calls that a timeout guard gave up on, although no hang was holding them.
-    pub timed_out_slow: AtomicU64,
-    /// Likewise, by their caller.
-    pub abandoned_slow: AtomicU64,
-}
-
-pub struct RuleMeter {
-    pub fired: IntCounter,
-    pub active: IntGauge,
-    armed: IntGauge,
-}
-
-pub struct GuardMeter {
-    actions: Vec<(&'static str, IntCounter)>,
-}
+type Routes = BTreeMap<String, Arc<RouteMeter>>;
 
 /// What only the owner of the rules and guards knows, at the time of a scrape.
 #[derive(Default)]
@@ -118,46 +77,29 @@ pub struct Totals {
 
 impl Metrics {
     pub fn new(workers: usize) -> prometheus::Result<Metrics> {
-        let (routes, rules, proxies) = Default::default();
+        let (proxies, rules) = (Mutex::new(Kept::new()), Mutex::new(Kept::new()));
         let (families, next_sweep) = (Arc::new(Families::new()?), Mutex::new(Instant::now()));
-        Ok(Metrics { families, workers, routes, rules, proxies, next_sweep })
+        Ok(Metrics { families, workers, proxies, rules, next_sweep })
     }
 
     pub fn proxy(&self, name: &str) -> ProxyMeter {
-        self.proxies.lock().insert(name.to_owned(), Instant::now());
+        self.proxies.lock().take_up(name.to_owned(), |_| Routes::new());
         self.sweep();
-        // A counter that appears with its first event hides that event from `rate()`.
-        ERROR_CAUSES.iter().for_each(|cause| drop(self.families.errors.with_label_values(&[name, cause])));
-        ProxyMeter {
-            name: name.to_owned(),
-            families: self.families.clone(),
-            in_flight: Level::default(),
-            timed_out_slow: AtomicU64::new(0),
-            abandoned_slow: AtomicU64::new(0),
-            connections: self.families.connections.with_label_values(&[name]),
-            request_bytes: self.families.bytes.with_label_values(&[name, "request"]),
-            response_bytes: self.families.bytes.with_label_values(&[name, "response"]),
-        }
+        ProxyMeter::new(&self.families, name)
     }
 
     pub fn route(&self, proxy: &str, route: &str) -> Arc<RouteMeter> {
-        let labels = [proxy, route].map(str::to_owned);
-        let mut routes = self.routes.lock();
-        let flow = routes_of(&routes, proxy).next().map(|sibling| sibling.flow.clone()).unwrap_or_default();
-        let create = || Arc::new(RouteMeter::new(self.families.clone(), labels.clone(), self.workers, flow));
-        routes.entry(labels.clone()).or_insert_with(create).clone()
+        let mut proxies = self.proxies.lock();
+        let routes = proxies.take_up(proxy.to_owned(), |_| Routes::new());
+        let flow = routes.values().next().map(|sibling| sibling.flow.clone()).unwrap_or_default();
+        let create = || RouteMeter::new(self.families.clone(), [proxy, route].map(str::to_owned), self.workers, flow);
+        routes.entry(route.to_owned()).or_insert_with(|| create().into()).clone()
     }
 
     pub fn rule(&self, proxy: &str, rule: &str, fault: &str) -> Arc<RuleMeter> {
         self.sweep();
-        let labels = [proxy, rule, fault];
-        let create = || RuleMeter {
-            fired: self.families.faults.with_label_values(&labels),
-            active: self.families.faults_active.with_label_values(&labels),
-            armed: self.families.rule_armed.with_label_values(&labels),
-        };
-        let mut rules = self.rules.lock();
-        rules.entry(labels.map(str::to_owned)).or_insert_with(|| (Arc::new(create()), Instant::now())).0.clone()
+        let labels = [proxy, rule, fault].map(str::to_owned);
+        self.rules.lock().take_up(labels, |labels| RuleMeter::new(&self.families, labels).into()).clone()
     }
 
     pub fn guard(&self, proxy: &str, guard: &str, actions: &[&'static str]) -> GuardMeter {
@@ -188,15 +130,15 @@ impl Metrics {
 
     pub fn totals(&self, proxy: &str) -> Totals {
         let mut totals = Totals::default();
-        routes_of(&self.routes.lock(), proxy).for_each(|route| route.add_to(&mut totals));
+        self.routes_of(proxy).iter().for_each(|route| route.add_to(&mut totals));
         totals
     }
 
     pub fn evidence(&self, proxy: &str) -> Evidence {
-        let (mut evidence, routes, now) = (Evidence::default(), self.routes.lock(), Instant::now());
-        routes_of(&routes, proxy).for_each(|route| route.add_good(&mut evidence.good));
+        let (mut evidence, routes, now) = (Evidence::default(), self.routes_of(proxy), Instant::now());
+        routes.iter().for_each(|route| route.add_good(&mut evidence.good));
         let patience = STUCK_AFTER.max(evidence.good.quantile(0.5) * SLOWER_THAN_USUAL);
-        for route in routes_of(&routes, proxy) {
+        for route in &routes {
             let trouble = route.trouble(patience, now);
             if let (0, lost @ 1..) = (trouble.faulted, trouble.lost.count()) {
                 evidence.unfaulted_losses.push((route.name().to_owned(), lost));
@@ -204,27 +146,27 @@ impl Metrics {
             evidence.trouble.merge(&trouble);
         }
         let is_troubled_now = evidence.trouble.last_fault.max(evidence.trouble.last_loss) == Some(now);
-        let crowd = routes_of(&routes, proxy).next().map(|route| route.flow.read(now, is_troubled_now));
+        let crowd = routes.first().map(|route| route.flow.read(now, is_troubled_now));
         Evidence { crowd: crowd.unwrap_or_default(), ..evidence }
     }
 
     /// From now on, evidence is about what comes next. What is known of good calls stays.
     pub fn forget_trouble(&self) {
-        self.routes.lock().values().for_each(|route| route.forget_trouble());
+        self.proxies.lock().all().flat_map(Routes::values).for_each(|route| route.forget_trouble());
     }
 
     pub fn forget_evidence(&self) {
         self.forget_trouble();
-        self.routes.lock().values().for_each(|route| route.forget_good_calls());
+        self.proxies.lock().all().flat_map(Routes::values).for_each(|route| route.forget_good_calls());
     }
 
     /// Everything, in Prometheus's text format.
     pub fn scrape(&self, in_force: InForce) -> prometheus::Result<String> {
         self.sweep();
         // Held to the end, so that one scrape never sees another's half-done work.
-        let routes = self.routes.lock();
-        routes.values().for_each(|route| route.publish());
-        self.rules.lock().values().for_each(|(rule, _)| rule.armed.set(0));
+        let proxies = self.proxies.lock();
+        proxies.all().flat_map(Routes::values).for_each(|route| route.publish());
+        self.rules.lock().all().for_each(|rule| rule.armed.set(0));
         in_force.armed.iter().for_each(|rule| rule.armed.set(1));
         self.families.breaker_state.reset();
         for (labels, is_in_state) in in_force.breakers {
@@ -243,71 +185,27 @@ impl Metrics {
         let now = Instant::now();
         if let Some(mut next) = self.next_sweep.try_lock().filter(|next| **next <= now) {
             *next = now + SWEEP_INTERVAL;
-            self.forget_old_proxies(now);
-            self.forget_old_rules(now);
+            // A proxy holds a route for as long as it, or any exchange of it, lives.
+            let (mut proxies, mut rules) = (self.proxies.lock(), self.rules.lock());
+            self.families.forget_proxies(&proxies.expire(now, |routes| routes.values().any(is_shared)));
+            rules.expire(now, is_shared).iter().for_each(|labels| self.families.forget_rule(labels));
         }
     }
 
-    /// A proxy holds a route for as long as it, or any exchange of it, lives.
-    fn forget_old_proxies(&self, now: Instant) {
-        let (mut routes, mut proxies) = (self.routes.lock(), self.proxies.lock());
-        let in_use = routes.iter().filter(|(_, route)| Arc::strong_count(route) > 1);
-        proxies.extend(in_use.map(|([proxy, _], _)| (proxy.clone(), now)));
-        let old: BTreeSet<_> =
-            proxies.extract_if(.., |_, last_used| now - *last_used >= RETENTION).map(|(proxy, _)| proxy).collect();
-        if !old.is_empty() {
-            routes.retain(|[proxy, _], _| !old.contains(proxy));
-            self.families.forget(&old);
-        }
-    }
-
-    fn forget_old_rules(&self, now: Instant) {
-        self.rules.lock().retain(|labels, (meter, last_used)| {
-            if Arc::strong_count(meter) > 1 {
-                *last_used = now;
-            }
-            let keep = now - *last_used < RETENTION;
-            if !keep {
-                let _ = self.families.faults.remove_label_values(labels);
-                let _ = self.families.faults_active.remove_label_values(labels);
-                let _ = self.families.rule_armed.remove_label_values(labels);
-            }
-            keep
-        });
+    fn routes_of(&self, proxy: &str) -> Vec<Arc<RouteMeter>> {
+        self.proxies.lock().get(proxy).into_iter().flat_map(Routes::values).cloned().collect()
     }
 }
 
-fn routes_of<'a>(routes: &'a Routes, proxy: &'a str) -> impl Iterator<Item = &'a Arc<RouteMeter>> {
-    let from_first = routes.range([proxy.to_owned(), String::new()]..);
-    from_first.take_while(move |([name, _], _)| name == proxy).map(|(_, route)| route)
-}
-
-impl GuardMeter {
-    fn new(family: &IntCounterVec, proxy: &str, guard: &str, actions: &[&'static str]) -> GuardMeter {
-        let counter = |action| family.with_label_values(&[proxy, guard, action]);
-        GuardMeter { actions: actions.iter().map(|&action| (action, counter(action))).collect() }
-    }
-
-    pub fn count(&self, action: &str) {
-        self.actions.iter().filter(|(name, _)| *name == action).for_each(|(_, counter)| counter.inc());
-    }
-
-    pub fn total(&self) -> u64 {
-        self.actions.iter().map(|(_, counter)| counter.get()).sum()
-    }
-}
-
-impl ProxyMeter {
-    /// Counts a failure that no rule asked for.
-    pub fn count_error(&self, cause: &'static str) {
-        self.families.errors.with_label_values(&[self.name.as_str(), cause]).inc();
-    }
+fn is_shared<T>(meter: &Arc<T>) -> bool {
+    Arc::strong_count(meter) > 1
 }
 
 #[cfg(test)]
 mod tests {
     use tokio::time::advance;
 
+    use super::kept::RETENTION;
     use super::*;
 
     fn sample(metrics: &Metrics, series: &str) -> Option<f64> {

@@ -66,8 +66,8 @@ impl Index {
         choices.iter().flat_map(|(_, choices)| choices).for_each(|choice| *uses.entry(choice).or_default() += 1);
         let (mut index, mut filed) = (Index::default(), HashMap::<&Field, Vec<(usize, &[Clue])>>::new());
         for (number, choices) in &choices {
-            // Most traffic has one of a few methods, so that is the last resort.
-            match choices.iter().min_by_key(|choice| (choice.0 == Field::Method, uses[choice])) {
+            // Most traffic has one of a few methods, so that is the last resort. Cheaper clues come first.
+            match choices.iter().min_by_key(|choice| (choice.0 == Field::Method, uses[choice].max(WORTH_FILING))) {
                 Some((field, clues)) => filed.entry(field).or_default().push((*number, clues)),
                 None => index.unfiled.push(*number),
             }

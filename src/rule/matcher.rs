@@ -170,8 +170,10 @@ impl Condition {
                 request.headers.get_all(name).iter().any(|value| any(values, value.as_bytes()))
             }
             (Condition::Query(name, values), Some(request)) => {
-                let mut pairs = form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes());
-                pairs.any(|(key, value)| key == *name && any(values, value.as_bytes()))
+                let query = request.uri.query().unwrap_or_default();
+                let may_have_it = query.contains(name.as_str()) || query.bytes().any(|byte| b"%+".contains(&byte));
+                let mut pairs = form_urlencoded::parse(query.as_bytes());
+                may_have_it && pairs.any(|(key, value)| key == *name && any(values, value.as_bytes()))
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Globs and regular expressions. Both take time linear in the text.
 
 use std::fmt;
+use std::sync::OnceLock;
 
 use regex::bytes::{Regex, RegexBuilder};
 
@@ -34,7 +35,12 @@ enum Rest {
     Anything,
     /// Nothing, or `/` and anything.
     Subtree,
-    /// Matched against the whole text.
+    /// Few of a large file's globs ever see their own beginning and ending, so each is compiled only then.
+    Glob {
+        ending: Box<[u8]>,
+        regex: String,
+        compiled: OnceLock<Option<Regex>>,
+    },
     Regex(Regex),
 }
 
@@ -45,7 +51,7 @@ impl Pattern {
             return node.read(|glob| Pattern::glob(glob.trim(), subject));
         }
         node.fields(&["regex"])?.require("regex", "'^/v[12]/'")?.read(|regex| {
-            let rest = Rest::Regex(compile(within_limit(regex)?, subject)?);
+            let rest = Rest::Regex(compile(&with_flags(within_limit(regex)?, subject))?);
             Ok(Pattern { written: format!("regex {regex}").into(), prefix: Box::default(), rest })
         })
     }
@@ -66,7 +72,11 @@ impl Pattern {
                 prefix.strip_suffix('/').map_or((prefix, Rest::Anything), |folder| (folder, Rest::Subtree))
             }
             (Subject::Host | Subject::Text, "*" | "**") => (prefix, Rest::Anything),
-            _ => (prefix.trim_end_matches('/'), Rest::Regex(compile(&translate(&glob, subject), subject)?)),
+            _ => {
+                let ending = wild.rsplit('*').next().unwrap_or_default().as_bytes().into();
+                let regex = with_flags(&translate(&glob, subject), subject);
+                (prefix.trim_end_matches('/'), Rest::Glob { ending, regex, compiled: OnceLock::new() })
+            }
         };
         Ok(Pattern { prefix: prefix.as_bytes().into(), rest, written: glob.into() })
     }
@@ -74,7 +84,8 @@ impl Pattern {
     /// A beginning is cheaper to look up, and a regular expression tells more patterns apart.
     pub fn clue(&self, exactly: bool) -> Clue {
         match &self.rest {
-            Rest::Regex(regex) if exactly || self.prefix.is_empty() => Clue::Regex(regex.as_str().to_owned()),
+            Rest::Glob { regex, .. } if exactly || self.prefix.is_empty() => Clue::Regex(regex.clone()),
+            Rest::Regex(regex) => Clue::Regex(regex.as_str().to_owned()),
             _ => Clue::Beginning(self.prefix.to_vec()),
         }
     }
@@ -85,6 +96,10 @@ impl Pattern {
             Rest::Nothing => rest.is_empty(),
             Rest::Anything => true,
             Rest::Subtree => matches!(rest.first(), None | Some(b'/')),
+            Rest::Glob { ending, regex, compiled } => {
+                rest.ends_with(ending)
+                    && compiled.get_or_init(|| compile(regex).ok()).iter().any(|glob| glob.is_match(text))
+            }
             Rest::Regex(regex) => regex.is_match(text),
         })
     }
@@ -133,9 +148,12 @@ fn within_limit(pattern: &str) -> Result<&str, String> {
 }
 
 /// The flag is part of the text, so that the index compiles the same.
-fn compile(regex: &str, subject: Subject) -> Result<Regex, String> {
-    let flag = if subject == Subject::Host { "(?i)" } else { "" };
-    let built = RegexBuilder::new(&format!("{flag}{regex}")).size_limit(MAX_COMPILED_SIZE).build();
+fn with_flags(regex: &str, subject: Subject) -> String {
+    format!("{}{regex}", if subject == Subject::Host { "(?i)" } else { "" })
+}
+
+fn compile(regex: &str) -> Result<Regex, String> {
+    let built = RegexBuilder::new(regex).size_limit(MAX_COMPILED_SIZE).build();
     built.map_err(|error| {
         format!(
             "not a usable pattern: {}",
@@ -153,6 +171,16 @@ impl fmt::Display for Pattern {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_glob_within_the_limit_compiles() {
+        for subject in [Subject::Path, Subject::Host, Subject::Text] {
+            for piece in ["*", "*a", "/*", "/**", "*k", "*é"] {
+                let glob = piece.repeat(MAX_LENGTH / piece.len());
+                assert!(compile(&with_flags(&translate(&glob, subject), subject)).is_ok(), "{piece}");
+            }
+        }
+    }
 
     #[test]
     fn path_globs_respect_segments() {

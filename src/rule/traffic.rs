@@ -1,6 +1,5 @@
 //! What a rule can see of an exchange.
 
-use std::borrow::Cow;
 use std::net::IpAddr;
 
 use http::HeaderMap;
@@ -24,10 +23,7 @@ impl<'a> Traffic<'a> {
 
     pub fn request(client: IpAddr, request: &'a Parts) -> Self {
         let path = request.uri.path().as_bytes();
-        let decoded_path = match percent_encoding::percent_decode(path).into() {
-            Cow::Owned(decoded) => Some(decoded),
-            Cow::Borrowed(_) => None,
-        };
+        let decoded_path = path.contains(&b'%').then(|| percent_encoding::percent_decode(path).collect());
         Traffic { client, request: Some(request), route: "", path, decoded_path }
     }
 

@@ -10,7 +10,7 @@ from support import curl, free_ports, run, wait_for
 
 # curl's exit codes.
 UNSUPPORTED_PROTOCOL, COULD_NOT_CONNECT, PARTIAL_FILE, HTTP_ERROR = 1, 7, 18, 22
-TIMED_OUT, EMPTY_REPLY, RECEIVE_ERROR, STREAM_ERROR = 28, 52, 56, 92
+TIMED_OUT, EMPTY_REPLY, SEND_ERROR, RECEIVE_ERROR, STREAM_ERROR = 28, 52, 55, 56, 92
 
 
 class Caller:
@@ -88,7 +88,9 @@ def test_an_answer_is_the_same_as_a_direct_one(proxy, nginx, version, path):
 def test_a_fault_that_ends_the_exchange(caller, rule, on_http1, on_http2, arrives):
     tarpit = caller.start(rule)
     transfer = caller.get("/small", "--fail")
-    assert transfer.exit == (on_http2 if caller.http2 else on_http1), transfer.error
+    # On HTTP/2, curl may be acknowledging settings when a reset arrives.
+    seen = RECEIVE_ERROR if caller.http2 and transfer.exit == SEND_ERROR else transfer.exit
+    assert seen == (on_http2 if caller.http2 else on_http1), transfer.error
     assert transfer.body == SMALL[:arrives]
     tarpit.expect("requests_total", 1, outcome="injected")
     tarpit.expect("faults_total", 1)

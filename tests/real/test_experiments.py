@@ -66,10 +66,9 @@ def report(tmp_path):
 
 
 def test_every_example_is_run_and_explained():
-    names = sorted(file.stem for file in EXAMPLES.glob("[0-9]*.yaml"))
-    assert names == sorted(SHORTENED)
+    assert {file.stem for file in EXAMPLES.glob("[0-9]*.yaml")} == set(SHORTENED)
     page = (ROOT / "docs/examples.md").read_text()
-    assert names == re.findall(r"\(\.\./examples/experiments/(\d[\w-]+)\.yaml\)", page)
+    assert list(SHORTENED) == re.findall(r"\(\.\./examples/experiments/(\d[\w-]+)\.yaml\)", page)
 
 
 @pytest.mark.parametrize("name", SHORTENED)

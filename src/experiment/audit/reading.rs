@@ -46,11 +46,9 @@ pub fn read(run: &Run, plan: Plan, shape: &Shape, card: &Card) -> Probe {
         }
         (Question::Reset | Question::Unavailable, _) => Answer::Counted,
         (Question::LostReply, _) if count > 1 => Answer::Flag(true),
-        (Question::LostReply | Question::Truncated, _) if run.is_cut_off => {
-            Answer::Skipped("the call was not over within --wait".into())
-        }
-        (Question::LostReply, _) => Answer::Flag(false),
-        (Question::Truncated, _) => Answer::Flag(run.status == Some(0)),
+        (Question::Truncated, _) if run.status.is_some() => Answer::Flag(run.status == Some(0)),
+        (Question::LostReply, _) if !run.is_cut_off => Answer::Flag(false),
+        (Question::LostReply | Question::Truncated, _) => Answer::Skipped("the call was not over within --wait".into()),
         (Question::Idle | Question::Deadline, Some(timer))
             if timer < AT_ONCE && run.status == Some(0) && has_no_tight_timer =>
         {

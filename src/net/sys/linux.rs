@@ -62,30 +62,48 @@ pub fn end_with_parent() -> io::Result<()> {
     Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?)
 }
 
+/// A core that sleeps needs about this long to wake, so a timer rings early by this much, and the rest is spent awake.
+const LEAD: Duration = Duration::from_micros(300);
+/// The lead is at most one part in so many of the wait, which bounds its cost to 3% of a core.
+const WAIT_PER_LEAD: u32 = 32;
+
 /// Wakes within microseconds of a deadline, where tokio's own timer rounds up to milliseconds.
 pub struct Clock {
     timer: AsyncFd<OwnedFd>,
-    armed_for: Option<Instant>,
+    /// The deadline, and when the timer rings for it.
+    armed: Option<(Instant, Instant)>,
 }
 
 impl Clock {
     pub fn new() -> io::Result<Clock> {
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC)?;
-        Ok(Clock { timer: super::register(timer, Interest::READABLE)?, armed_for: None })
+        Ok(Clock { timer: super::register(timer, Interest::READABLE)?, armed: None })
     }
 
     pub fn poll_until(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<io::Result<()>> {
-        if self.armed_for != Some(deadline) {
-            // Zero would disarm the timer.
-            let wait = deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
-            let it_value = Timespec { tv_sec: wait.as_secs() as i64, tv_nsec: wait.subsec_nanos().into() };
-            let once = Itimerspec { it_interval: Timespec::default(), it_value };
-            timerfd_settime(self.timer.get_ref(), TimerfdTimerFlags::empty(), &once)?;
-            self.armed_for = Some(deadline);
+        let rings_at = match self.armed {
+            Some((armed_for, rings_at)) if armed_for == deadline => rings_at,
+            _ => self.arm(deadline)?,
+        };
+        while Instant::now() < rings_at {
+            // Arming resets the expiry count, so the descriptor never has to be read.
+            ready!(self.timer.poll_read_ready(cx))?.clear_ready();
         }
-        // Arming resets the expiry count, so the descriptor never has to be read.
-        ready!(self.timer.poll_read_ready(cx))?.clear_ready();
-        self.armed_for = None;
+        if Instant::now() < deadline {
+            // Other tasks and sockets get their turns meanwhile.
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         Poll::Ready(Ok(()))
+    }
+
+    fn arm(&mut self, deadline: Instant) -> io::Result<Instant> {
+        let now = Instant::now();
+        let wait = deadline.saturating_duration_since(now);
+        let wait = wait - LEAD.min(wait / WAIT_PER_LEAD);
+        let it_value = Timespec { tv_sec: wait.as_secs() as i64, tv_nsec: wait.subsec_nanos().into() };
+        let once = Itimerspec { it_interval: Timespec::default(), it_value };
+        timerfd_settime(self.timer.get_ref(), TimerfdTimerFlags::empty(), &once)?;
+        Ok(self.armed.insert((deadline, now + wait)).1)
     }
 }
