@@ -46,6 +46,8 @@ class Setup:
     upstream: Protocol = "http"
     tls: Certificate | None = None
     large_buffers: bool = False
+    # Whether HAProxy may give one caller's upstream connection to the next. tarpit never does.
+    reuse: bool = True
     # tarpit's rules, and the delay that stands for them in a peer.
     rules: Sequence[Json] = ()
     peer_delay_ms: int = 0
@@ -190,7 +192,7 @@ def _haproxy(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
             {"tune.bufsize 262144" if setup.large_buffers else ""}
         listen bench
             mode {"tcp" if setup.caller == "tcp" else "http"}
-            {"" if setup.caller == "tcp" else "http-reuse always"}
+            {"" if setup.caller == "tcp" else "http-reuse always" if setup.reuse else "http-reuse never"}
             timeout connect 1m
             timeout client 1h
             timeout server 1h

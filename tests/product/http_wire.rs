@@ -223,14 +223,35 @@ fn a_malformed_request_gets_400_and_harms_nobody() {
         "POST / HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab",
         "POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n",
     ] {
-        assert_eq!(tarpit.connect().send(request).message().word(), "400", "{request:?}");
+        let mut used = tarpit.connect();
+        used.get("/");
+        for refusal in [tarpit.connect(), used].map(|mut caller| caller.send(request).message()) {
+            assert_eq!(
+                (refusal.word(), refusal.header("x-tarpit-error")),
+                ("400", Some("malformed_request")),
+                "{request:?}"
+            );
+        }
     }
     assert_eq!(
         tarpit.connect().send(format!("GET / HTTP/1.1\r\nX: {}\r\n\r\n", "x".repeat(300_000))).message().word(),
         "431"
     );
     assert_eq!(neighbour.get("/").body, b"ok");
-    assert_eq!(origin.seen().len(), 2);
+    assert_eq!(origin.seen().len(), 7);
+}
+
+#[test]
+fn an_upstreams_own_refusal_is_not_marked_as_ours() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::http(&origin, &[]);
+    let (refusal, mut caller) = ("HTTP/1.1 400 Bad Request\r\ncontent-length: 0\r\n\r\n", tarpit.connect());
+    caller.send(GET.repeat(3));
+    let mut server = origin.accept();
+    for _ in 0..3 {
+        server.expect(GET).send(refusal);
+        caller.expect(refusal);
+    }
 }
 
 #[test]

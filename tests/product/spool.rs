@@ -238,6 +238,20 @@ fn dead_messages_are_kept_shown_without_credentials_retried_and_purged() {
 }
 
 #[test]
+fn the_commands_of_the_manual_work() {
+    let (origin, dir) = (Origin::http(), tempdir().unwrap());
+    let tarpit = start(&origin, dir.path(), "attempts: 1", "{ respond: 503 }");
+    let id = send(&mut tarpit.connect(), "/a", b"");
+    tarpit.wait_for("spool_dead_messages", 1);
+    for command in include_str!("../../docs/spool.md").lines().filter(|line| line.starts_with("tarpit spool")) {
+        let command = command.replace("ID", &id);
+        let (status, _, error) = tarpit.steer(&command.split(' ').skip(1).collect::<Vec<_>>());
+        assert_eq!(status, 0, "{command}: {error}");
+    }
+    assert_eq!(tarpit.connect().get(&location(&id)).word(), "404");
+}
+
+#[test]
 fn a_changed_file_neither_redirects_nor_loses_messages() {
     let ([old, new], dir) = ([Origin::http(), Origin::http()], tempdir().unwrap());
     let tarpit = start(&old, dir.path(), "", DOWN);

@@ -93,7 +93,8 @@ impl Attempts<'_> {
         }
 
         self.exchange.reach_upstream();
-        let response = self.upstreams.send(head, body, self.interim).await?;
+        // Boxed, so that a held request does not pay for it.
+        let response = Box::pin(self.upstreams.send(head, body, self.interim)).await?;
 
         let lane = plan.response(response.status().as_u16());
         if lane.is_clear() {

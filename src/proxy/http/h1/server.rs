@@ -62,6 +62,7 @@ pub async fn serve(accepted: &Connection) -> End {
             if !caller.is_idle() || session.upload.is_under_way.get() {
                 return session.poll_caller_left(cx).map(Ok);
             }
+            session.wire.rest_if_flushed();
             // The caller shares the fate of its upstream connection.
             let Some(end) = closing
                 .is_none()
@@ -126,6 +127,7 @@ impl Session {
 
     async fn respond(&self, head: Box<Parts>, body: Body) -> Result<Response<Outgoing<Answer>>, &'static str> {
         poll_fn(|_| self.wire.poll_flushed()).await;
+        self.wire.is_resting.set(false);
         let (version, is_connect) = (head.version, head.method == Method::CONNECT);
         let expects_continue = !body.is_end() && head.headers.contains_key(EXPECT);
         if expects_continue {

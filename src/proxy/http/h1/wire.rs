@@ -13,6 +13,8 @@ use crate::fault::{Body, Break, Source};
 use crate::net::Socket;
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
+/// How hyper's own answer to a malformed head ends, and how it must end to say that it is ours.
+const REFUSAL_ENDS: [&[u8]; 2] = [b"length: 0\r\n\r\n", b"length: 0\r\nx-tarpit-error: malformed_request\r\n\r\n"];
 
 pub struct Wire {
     pub socket: Socket,
@@ -20,7 +22,7 @@ pub struct Wire {
     pub broken: Cell<Option<Box<Break>>>,
     /// Set when a read has to wait, which means that hyper itself will see the peer leave.
     pub awaits_input: Cell<bool>,
-    /// Set while an upstream connection is between requests.
+    /// Set between exchanges, when nothing is left to write.
     pub is_resting: Cell<bool>,
     /// A server may answer and close without reading the request, and the answer must not be lost to the failed write.
     reads_on_after_failed_write: bool,
@@ -41,7 +43,7 @@ impl Wire {
             socket,
             broken: Cell::default(),
             awaits_input: Cell::default(),
-            is_resting: Cell::default(),
+            is_resting: Cell::new(!is_upstream),
             reads_on_after_failed_write: is_upstream,
             inserted: RefCell::default(),
             skips_continue: Cell::default(),
@@ -86,6 +88,10 @@ impl Wire {
         self.takes_everything.set(true);
     }
 
+    pub fn rest_if_flushed(&self) {
+        self.is_resting.set(!self.unflushed.get());
+    }
+
     /// Says that hyper has been given bytes since its last write.
     pub fn expect_flush(&self) {
         self.unflushed.set(true);
@@ -115,6 +121,10 @@ impl Wire {
         let skipped = self.skipped.take();
         if !skipped.is_empty() && first.starts_with(skipped) {
             return Poll::Ready(Ok(skipped.len()));
+        }
+        if let Some(refusal) = self.is_resting.take().then(|| first.strip_suffix(REFUSAL_ENDS[0])).flatten() {
+            self.insert(&[refusal, REFUSAL_ENDS[1]].concat());
+            return Poll::Ready(Ok(first.len()));
         }
         if self.takes_everything.get() {
             self.insert(first);
