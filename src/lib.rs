@@ -51,4 +51,6 @@ mod net;
 
 mod syntax;
 
+mod grpc;
+
 mod units;

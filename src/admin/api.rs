@@ -11,7 +11,7 @@ use super::{Answer, Call, empty, error, json, schema, wrong_method};
 use crate::config::{Config, Files};
 use crate::finding;
 use crate::guard::Guard;
-use crate::proxy::{Engine, Holder, OpenConnections, ProxyStatus, Refusal, RuleStatus, Terms};
+use crate::proxy::{Engine, Leaseholder, OpenConnections, ProxyStatus, Refusal, RuleStatus, Terms};
 use crate::report::Finding;
 use crate::rule::{Rule, read_name};
 use crate::syntax::{Mistake, Node, unknown};
@@ -71,10 +71,10 @@ async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
         (["proxies", proxy, "rules"], "DELETE") => lifted(engine.clear(Some(proxy), None, source).await?),
         (["proxies", _, "rules"], _) => wrong_method("GET, HEAD, POST, DELETE"),
 
-        (["proxies", proxy, "rules", rule], "GET") => json(ok, rule_status(engine, proxy, rule).await?),
+        (["proxies", proxy, "rules", rule], "GET") => json(ok, engine.status_of_rule(proxy, rule).await?),
         (["proxies", proxy, "rules", rule], "PUT") => put_rule(engine, proxy, Some(rule), call, source).await?,
         (["proxies", proxy, "rules", rule], "DELETE") => {
-            let status = rule_status(engine, proxy, rule).await?;
+            let status = engine.status_of_rule(proxy, rule).await?;
             engine.clear(Some(proxy), Some(rule), source).await?;
             json(ok, RuleStatus { armed: false, active: 0, expires_in_seconds: None, ..status })
         }
@@ -82,7 +82,8 @@ async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
 
         (["proxies", proxy, "leases", holder], "PUT") => put_lease(engine, proxy, holder, call, source).await?,
         (["proxies", proxy, "leases", holder], "DELETE") => {
-            let ended = engine.end_leases(proxy, |known| *known == Holder::Client(holder.to_string()), source).await?;
+            let ended =
+                engine.end_leases(proxy, |known| *known == Leaseholder::Client(holder.to_string()), source).await?;
             json(ok, ended.ok_or_else(|| Refusal::NotFound(format!("`{holder}` has no lease here")))?)
         }
         (["proxies", _, "leases", _], _) => wrong_method("PUT, DELETE"),
@@ -152,7 +153,7 @@ async fn put_rule(
     let length = lease_of(&rule, asked_lease(call)?);
     let name = rule.name.clone();
     engine.put_lease(proxy, Terms::for_rule(rule, length), source).await?;
-    Ok(json(StatusCode::OK, rule_status(engine, proxy, &name).await?))
+    Ok(json(StatusCode::OK, engine.status_of_rule(proxy, &name).await?))
 }
 
 /// `Some(None)` is for ever.
@@ -169,7 +170,7 @@ fn lease_of(rule: &Rule, asked: AskedLease) -> Option<Duration> {
 
 async fn put_lease(engine: &Engine, proxy: &str, holder: &str, call: &Call, source: &str) -> Result<Answer, Refusal> {
     let (setup, body) = (engine.proxy(proxy)?.setup(), Node::from_json(&object(call)?.into()));
-    let holder = Holder::Client(read_name(holder).map_err(Refusal::Invalid)?);
+    let holder = Leaseholder::Client(read_name(holder).map_err(Refusal::Invalid)?);
     let terms = setup.with_context(|context| {
         let fields = body.fields(&["for", "rules", "guards"])?;
         let list = |key| fields.with(key, Node::list).map(Option::unwrap_or_default);
@@ -183,13 +184,6 @@ async fn put_lease(engine: &Engine, proxy: &str, holder: &str, call: &Call, sour
         true => empty(StatusCode::NO_CONTENT),
         false => json(StatusCode::OK, engine.put_lease(proxy, terms, source).await?),
     })
-}
-
-async fn rule_status(engine: &Engine, proxy: &str, name: &str) -> Result<RuleStatus, Refusal> {
-    let mut rules = engine.status_of(proxy).await?.rules;
-    let at = rules.iter().position(|rule| rule.name == name);
-    let at = at.ok_or_else(|| Refusal::NotFound(unknown("rule", name, rules.iter().map(|rule| rule.name.as_str()))))?;
-    Ok(rules.swap_remove(at))
 }
 
 fn lifted(rules: Vec<(String, std::sync::Arc<str>)>) -> Answer {

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
-use super::common::{self, TakenAdminPort, check_writable, write_whole};
+use super::common::{self, TakenAdminPort};
+use super::output::{check_writable, write_whole};
 use super::signals::interruption;
 use super::{Exit, print};
 use crate::experiment::Audit;

@@ -1,15 +1,14 @@
 //! The flags of every command that runs proxies, and starting up by them.
 
 use std::error::Error;
-use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::output::write_whole;
 use super::{logging, steering};
 use crate::admin::{Access, Admin};
 use crate::net::{self, buffer, descriptors};
@@ -94,35 +93,44 @@ impl Args {
             Options { threads, seed: self.seed, log_exchanges: self.logging.log_exchanges, state_folder, ..options };
         let admin = Rc::new(Admin::new(Engine::start(options).map_err(|error| error.to_string())?));
 
-        let listen = async |flag, address| {
-            let Some(address) = address else { return Ok(None) };
-            let access = match flag {
-                "--admin" => Access::for_admin(address, self.token.read()?, self.admin_insecure)?,
-                _ => Access::MetricsOnly,
-            };
+        let admin_address = self.listen_for_admin(&admin, if_taken).await?;
+        let metrics_address = listen(&admin, self.metrics, Access::MetricsOnly, "--metrics").await?;
+        metrics_address.inspect(|bound| tracing::info!("metrics at http://{bound}/metrics"));
+        Ok(Process { admin, admin_address, metrics_address, ports_file: self.ports_file.clone() })
+    }
+
+    async fn listen_for_admin(
+        &self,
+        admin: &Rc<Admin>,
+        if_taken: TakenAdminPort,
+    ) -> Result<Option<SocketAddr>, String> {
+        let Some(wanted) = self.admin.as_ref().map_or(Some(DEFAULT_ADMIN), |chosen| chosen.0) else { return Ok(None) };
+        let listen_on = async |address| {
+            let access = Access::for_admin(address, self.token.read()?, self.admin_insecure)?;
             if matches!(access, Access::Anyone) {
                 tracing::warn!("there is no token, so whoever reaches {address} can break traffic and open listeners");
             }
-            let bound =
-                admin.listen(address, access).await.map_err(|error| format!("{error}; choose another with {flag}"))?;
-            match flag {
-                "--admin" => tracing::info!("live page at http://{bound}/, with the control API and /metrics"),
-                _ => tracing::info!("metrics at http://{bound}/metrics"),
-            }
-            Ok::<_, String>(Some(bound))
+            listen(admin, Some(address), access, "--admin").await
         };
-        let wanted = self.admin.as_ref().map_or(Some(DEFAULT_ADMIN), |chosen| chosen.0);
-        let is_inherited =
-            wanted.is_some_and(|wanted| std::env::var(PARENT).is_ok_and(|parent| parent == wanted.to_string()));
-        let admin_address = match listen("--admin", wanted).await {
+        let is_inherited = std::env::var(PARENT).is_ok_and(|parent| parent == wanted.to_string());
+        let bound = match listen_on(wanted).await {
             Err(_) if is_inherited || (self.admin.is_none() && if_taken == TakenAdminPort::PickAnother) => {
-                listen("--admin", Some(SocketAddr::new(DEFAULT_ADMIN.ip(), 0))).await?
+                listen_on(SocketAddr::new(DEFAULT_ADMIN.ip(), 0)).await?
             }
             bound => bound?,
         };
-        let metrics_address = listen("--metrics", self.metrics).await?;
-        Ok(Process { admin, admin_address, metrics_address, ports_file: self.ports_file.clone() })
+        Ok(bound.inspect(|bound| tracing::info!("live page at http://{bound}/, with the control API and /metrics")))
     }
+}
+
+async fn listen(
+    admin: &Rc<Admin>,
+    address: Option<SocketAddr>,
+    access: Access,
+    flag: &str,
+) -> Result<Option<SocketAddr>, String> {
+    let Some(address) = address else { return Ok(None) };
+    admin.listen(address, access).await.map(Some).map_err(|error| format!("{error}; choose another with {flag}"))
 }
 
 impl Process {
@@ -156,35 +164,6 @@ impl Process {
             json!({ "admin": self.admin_address, "metrics": self.metrics_address, "proxies": proxies, "ca": ca });
         write_whole(path, format!("{ports:#}\n").as_bytes())
     }
-}
-
-/// A reader never sees half of it.
-pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<(), String> {
-    let write = || {
-        // Renaming over a pipe, a device or a link would replace it.
-        if path.symlink_metadata().is_ok_and(|existing| !existing.is_file()) {
-            return std::fs::write(path, bytes);
-        }
-        let mut draft =
-            tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder_of(path))?;
-        draft.write_all(bytes)?;
-        draft.persist(path).map(drop).map_err(|failure| failure.error)
-    };
-    write().map_err(|error| format!("cannot write {}: {error}", path.display()))
-}
-
-/// Found out now, and not after an hour's run.
-pub fn check_writable(path: &Path) -> Result<(), String> {
-    let tried = match path.metadata() {
-        Ok(existing) if existing.is_dir() => Err(std::io::ErrorKind::IsADirectory.into()),
-        Ok(existing) if !existing.is_file() => Ok(()),
-        _ => tempfile::tempfile_in(folder_of(path)).map(drop),
-    };
-    tried.map_err(|error| format!("cannot write {}: {error}", path.display()))
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn admin_address(text: &str) -> Result<Switchable, String> {

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use tracing::level_filters::LevelFilter;
 
-use super::common::{self, TakenAdminPort, check_writable, write_whole};
+use super::common::{self, TakenAdminPort};
+use super::output::{check_writable, write_whole};
 use super::progress::Display;
 use super::signals::interruption;
 use super::{COULD_NOT_RUN, EXPECTATION_FAILED, Exit, print};

@@ -38,6 +38,7 @@ pub async fn inject(args: Args) -> Exit {
         Some(seconds) => format!("is removed in {}", Time(Duration::from_secs(seconds.ceil() as u64))),
         None => "stays until it is cleared".into(),
     };
-    print(&format!("Armed `{}` on {}: {}. It {ends}.\n", armed.name, args.proxy, armed.description));
+    let off = if armed.armed { "" } else { "is off now, by its own time keys, and " };
+    print(&format!("Armed `{}` on {}: {}. It {off}{ends}.\n", armed.name, args.proxy, armed.description));
     Ok(0)
 }

@@ -8,6 +8,7 @@ mod demo;
 mod experiment;
 mod inject;
 mod logging;
+mod output;
 mod progress;
 mod run;
 mod signals;

@@ -54,7 +54,7 @@ fn tables(proxies: &[ProxyStatus]) -> String {
     let header = |names: &[&str]| vec![names.iter().map(|name| name.to_string()).collect::<Vec<_>>()];
     let mut traffic = header(&["proxy", "listen", "upstream", "connections", "exchanges", "in flight", "oldest"]);
     let mut rules = header(&["proxy", "rule", "fault", "source", "state", "matched", "fired", "active"]);
-    let mut guards = header(&["proxy", "guard", "does", "actions"]);
+    let mut guards = header(&["proxy", "guard", "setting", "actions"]);
     for proxy in proxies {
         let listen = format!("{}{}", proxy.listen, if proxy.listening { "" } else { " (disabled)" });
         let oldest = if proxy.in_flight > 0 { format!("{:.1}s", proxy.oldest_in_flight_seconds) } else { "-".into() };

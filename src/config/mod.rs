@@ -66,7 +66,7 @@ impl Config {
                 listed.extend_from_slice(document.list()?);
                 continue;
             }
-            let fields = document.fields(&["seed", "proxies"])?;
+            let fields = document.sections(&["seed", "proxies"])?;
             match (seed, fields.read("seed", units::whole)?) {
                 (Some(first), Some(second)) if first != second => {
                     return Err(fields.mistake("seed", format!("another file sets `seed: {first}`: make them agree")));

@@ -157,6 +157,9 @@ fn read_comparison(text: &str, unit: Unit) -> Result<Comparison, String> {
         None if unit == Unit::Count || matches!(text.replace(' ', "").as_str(), "0%" | "100%") => {
             ("=", &[Ordering::Equal][..], text.as_str())
         }
+        None if text.starts_with(['“', '”', '„', '‘']) => {
+            return Err(format!("`{text}` has curly quotes, as text from a document does: make them plain ones"));
+        }
         None => return Err(format!("`{text}` needs a comparison: write \"< {text}\" or \">= {text}\", in quotes")),
     };
     let number = || {

@@ -117,12 +117,24 @@ impl Run<'_> {
         }
         let subject = match is_known {
             true => format!("`{name}` needs nothing that had a fault"),
-            false => format!("No fault met `{name}` on its way in"),
+            false => {
+                let harmed = if *measure == "success" { HURT - during / before } else { 0.5 };
+                let exposed = self.most_exposed(load).filter(|exposed| *exposed < harmed)?;
+                format!("At most {} of `{name}` needs what had a fault", Unit::Share.show(Some(exposed)))
+            }
         };
         let [from, to] = [before, during].map(|value| unit.show(Some(*value)));
         let text = format!("{subject}, yet its {measure} went from {from} to {to}.");
         let evidence = [(format!("{measure}_before"), *before), (format!("{measure}_during"), *during)];
         Some(Finding::new("healthy_route_hurt", name, text, &evidence))
+    }
+
+    /// The share of a load that would need the faulted hops, if all their calls before the fault had been its own.
+    fn most_exposed(&self, load: &Load) -> Option<f64> {
+        let is_sound = |name: &&str| self.hops.iter().any(|hop| hop.name == *name && !hop.is_faulted());
+        let faulted = self.scenario.names(Subject::Proxy).filter(|name| !is_sound(name));
+        let calls = faulted.map(|name| sum(self.before, Subject::Proxy, name, "requests")).reduce(|a, b| a + b)?;
+        Some(calls / sum(self.before, Subject::Load, &load.name, "sent"))
     }
 
     fn is_aimed_at_a_proxy(&self, load: &Load) -> bool {

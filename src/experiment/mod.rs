@@ -16,6 +16,7 @@ mod runner;
 mod sampler;
 mod scenario;
 mod service;
+mod story;
 mod target;
 mod timeline;
 mod verdict;

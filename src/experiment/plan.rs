@@ -60,7 +60,7 @@ impl Plan {
     pub fn read(origin: &str, bytes: &[u8]) -> Result<Plan, Mistake> {
         // Variables stay as they are until the sweep is known.
         let outline = syntax::parse_with(origin, bytes, &|variable| Ok(format!("${{{variable}}}")))?;
-        let fields = outline.fields(&KEYS)?;
+        let fields = outline.sections(&KEYS)?;
         let assignments = fields.with("sweep", read_sweep)?.unwrap_or(vec![Vec::new()]);
         let (ports, mut files) = (RefCell::new(HashMap::new()), Files::default());
         let (mut variants, mut documents) = (Vec::new(), Vec::new());
@@ -68,7 +68,7 @@ impl Plan {
             let document =
                 syntax::parse_with(origin, bytes, &|variable| value_of(variable, assignment, &mut ports.borrow_mut()))?;
             let swept: Vec<_> = assignment.iter().map(|(variable, value)| format!("{variable}={value}")).collect();
-            let listed = document.get("variants").map(Node::entries).transpose()?.unwrap_or_default();
+            let listed = document.entries_at("variants")?;
             let unnamed = listed.is_empty().then_some(None);
             for entry in listed.iter().map(Some).chain(unnamed) {
                 if variants.len() == MAX_VARIANTS {
@@ -145,6 +145,9 @@ fn read_sweep(node: &Node) -> Result<Vec<Assignment>, Mistake> {
             return Err(key.mistake(format!(
                 "`{variable}` cannot be swept: name it with letters, digits and `_`, and not `uuid`"
             )));
+        }
+        if let Some(value) = values.after_decimal_comma() {
+            return Err(value.mistake("is this after a decimal comma? Write a point, or else a space after the comma"));
         }
         let mut seen = Vec::new();
         values.one_or_more(|value| match value.text()?.trim().to_owned() {

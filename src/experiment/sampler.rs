@@ -69,8 +69,8 @@ pub struct Sampler<'a> {
 struct Point {
     since: Instant,
     loads: Vec<Tally>,
-    /// The highest of each level.
-    levels: Vec<(Key, Option<f64>)>,
+    /// The highest of each level, with its place in the charts.
+    levels: BTreeMap<Key, (usize, Option<f64>)>,
     good_by_proxy: BTreeMap<String, u64>,
 }
 
@@ -215,8 +215,7 @@ impl<'a> Sampler<'a> {
 
     fn read_proxies(&mut self, phase: usize) {
         let (engine, scenario) = (self.sources.engine, self.sources.scenario);
-        let running = engine.proxies();
-        for proxy in scenario.names(Subject::Proxy).filter_map(|name| running.iter().find(|proxy| proxy.name == name)) {
+        for proxy in scenario.names(Subject::Proxy).filter_map(|name| engine.proxy(name).ok()) {
             let (key, totals) =
                 (|measure| Subject::Proxy.key(&proxy.name, measure), engine.metrics.totals(&proxy.name));
             self.count(phase, key("requests"), "", totals.by_outcome.values().sum());
@@ -344,19 +343,20 @@ impl<'a> Sampler<'a> {
             point.good_by_proxy.iter().map(|(name, good)| (Subject::Proxy.key(name, "goodput"), per_second(*good)));
         // Drawn at its middle, so that it lies within the phase that it describes.
         let middle = ((point.since - self.start) + (now - self.start)).as_millis() as f64 / 2e3;
-        self.timeline.add(middle, loads.chain(point.levels.iter().cloned()).chain(proxies));
+        let mut levels: Vec<_> = point.levels.into_iter().collect();
+        levels.sort_by_key(|(_, (place, _))| *place);
+        self.timeline.add(middle, loads.chain(levels.into_iter().map(|(key, (_, value))| (key, value))).chain(proxies));
     }
 }
 
 impl Point {
     fn new(since: Instant, loads: usize) -> Point {
-        Point { since, loads: vec![Tally::default(); loads], levels: Vec::new(), good_by_proxy: BTreeMap::new() }
+        Point { since, loads: vec![Tally::default(); loads], levels: BTreeMap::new(), good_by_proxy: BTreeMap::new() }
     }
 
     fn raise(&mut self, key: Key, value: Option<f64>) {
-        match self.levels.iter_mut().find(|(known, _)| *known == key) {
-            Some((_, highest)) => *highest = highest.iter().copied().chain(value).reduce(f64::max),
-            None => self.levels.push((key, value)),
-        }
+        let place = self.levels.len();
+        let (_, highest) = self.levels.entry(key).or_insert((place, None));
+        *highest = highest.iter().copied().chain(value).reduce(f64::max);
     }
 }

@@ -50,7 +50,7 @@ pub struct Phase {
 impl Scenario {
     /// `variant` may add rules and guards.
     pub fn read(document: &Node, variant: Option<&Node>, files: &mut Files) -> Result<Scenario, Mistake> {
-        let section = |key| document.get(key).map_or(Ok(&[][..]), Node::entries);
+        let section = |key| document.entries_at(key);
         let mut proxies = section("proxies")?.to_vec();
         for (name, service) in section("services")? {
             proxies.push((name.clone(), service::proxy_for(service)?));
@@ -130,7 +130,7 @@ fn read_phases(
     remotes: &[Arc<Remote>],
     files: &mut Files,
 ) -> Result<Vec<Phase>, Mistake> {
-    let nodes = document.get("phases").map_or(Ok(&[][..]), Node::list)?;
+    let nodes = document.list_at("phases")?;
     if let Some(extra) = nodes.get(MAX_PHASES) {
         return Err(extra.mistake(format!("an experiment takes at most {MAX_PHASES} phases")));
     }
@@ -175,7 +175,7 @@ fn hops<'a>(
 /// Appends the `rules` and `guards` that `additions` lists under the names of proxies.
 fn with_additions(mut proxies: Vec<(Node, Node)>, additions: &Node) -> Result<Vec<(Node, Node)>, Mistake> {
     for key in ["rules", "guards"] {
-        for (name, more) in additions.get(key).map_or(Ok(&[][..]), Node::entries)? {
+        for (name, more) in additions.entries_at(key)? {
             let names = proxies.iter().map(|(name, _)| name.text().unwrap_or_default().trim());
             let wanted = name.text()?.trim();
             let at = names
@@ -183,7 +183,7 @@ fn with_additions(mut proxies: Vec<(Node, Node)>, additions: &Node) -> Result<Ve
                 .position(|known| known == wanted)
                 .ok_or_else(|| name.mistake(unknown("service or proxy", wanted, names)))?;
             let proxy = &mut proxies[at].1;
-            let items = [proxy.get(key).map_or(Ok(&[][..]), Node::list)?, more.list()?].concat();
+            let items = [proxy.list_at(key)?, more.list()?].concat();
             *proxy = proxy.with(key, Node::list_of(more.origin(), items));
         }
     }

@@ -1,7 +1,7 @@
 //! Where a load, a stand-in or a probe sends its requests: `NAME/path` through a proxy, or a URL.
 
 use std::collections::HashMap;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use http::uri::PathAndQuery;
@@ -46,8 +46,7 @@ impl Known {
             services: Vec::new(),
         };
         for (name, service) in services {
-            let paths =
-                service.get("routes").map_or(Ok(&[][..]), Node::entries)?.iter().map(|(path, _)| path.read(read_path));
+            let paths = service.entries_at("routes")?.iter().map(|(path, _)| path.read(read_path));
             known.services.push((name.text()?.trim().to_owned(), paths.collect::<Result<_, _>>()?));
         }
         Ok(known)
@@ -110,13 +109,9 @@ impl Target {
         match &self.place {
             Place::Address(endpoint) => endpoint.clone(),
             Place::Proxy(name) => {
-                let address = addresses.get(name).copied().unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
-                let host = match address.ip() {
-                    ip if !ip.is_unspecified() => ip.to_string(),
-                    ip if ip.is_ipv4() => Ipv4Addr::LOCALHOST.to_string(),
-                    _ => Ipv6Addr::LOCALHOST.to_string(),
-                };
-                Endpoint { host, port: address.port() }
+                let address =
+                    crate::net::from_here(addresses.get(name).copied().unwrap_or((Ipv4Addr::LOCALHOST, 0).into()));
+                Endpoint { host: address.ip().to_string(), port: address.port() }
             }
         }
     }

@@ -8,7 +8,8 @@ use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use super::{Ending, Offset, Point, Protocol, Stage, Step, fields};
-use crate::metrics::{Code, GRPC_STATUSES};
+use crate::grpc;
+use crate::metrics::Code;
 use crate::syntax::{Mistake, Node};
 use crate::units;
 
@@ -61,7 +62,7 @@ pub fn read_status(text: &str) -> Result<StatusCode, String> {
 }
 
 fn grpc_status(node: &Node) -> Result<u8, Mistake> {
-    let named: Vec<(&str, u8)> = GRPC_STATUSES.into_iter().zip(0..).collect();
+    let named: Vec<(&str, u8)> = grpc::STATUSES.into_iter().zip(0..).collect();
     match node.text()?.trim().parse::<u8>() {
         Ok(number) if usize::from(number) < named.len() => Ok(number),
         _ => node.choice(&named),

@@ -54,12 +54,9 @@ impl Hop {
     }
 
     pub fn is_troubled(&self) -> bool {
-        let Evidence { good, trouble, .. } = &self.evidence;
-        let is_far_slower = good.count() >= 20 && trouble.lost.quantile(0.5) > STUCK_AFTER.max(good.quantile(1.0) * 10);
         self.is_faulted()
             || matches!(self.limit(), Some(Limit::Caller(_) | Limit::Guard(_)))
-            || (trouble.lost.count() >= ENOUGH && is_far_slower)
-            || trouble.retries >= ENOUGH
+            || self.evidence.trouble.retries >= ENOUGH
     }
 
     pub(super) fn limit(&self) -> Option<Limit> {
@@ -91,8 +88,8 @@ impl Hop {
     pub(super) fn pool_size(&self, traffic_goes_on: bool) -> Option<Finding> {
         let (Plateau { level, length, has_refilled, .. }, name) = (self.plateau()?, &self.name);
         let text = format!(
-            "Calls in flight to `{name}` levelled off at {level}, and no new one came for {}. That is the size of a \
-             pool in its caller or further out{}.",
+            "Calls in flight to `{name}` levelled off at {level}, and no new one came for {}. That is the size of \
+             its callers' pools together, or of one further out{}.",
             show(length),
             if has_refilled || traffic_goes_on { "" } else { ", unless the traffic itself had paused" },
         );
@@ -133,7 +130,8 @@ impl Hop {
     }
 
     pub(super) fn retries(&self) -> Option<Finding> {
-        let (name, retries, calls) = (&self.name, self.evidence.trouble.retries, self.evidence.trouble.calls());
+        let (name, retries, calls) =
+            (&self.name, self.evidence.trouble.retries, self.evidence.trouble.retrying.count());
         let factor = 1.0 + retries as f64 / calls.max(1) as f64;
         let text = format!(
             "Retries multiplied the calls to `{name}` by {factor:.1}: {retries} more attempts for {calls} calls."

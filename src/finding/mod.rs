@@ -1,7 +1,8 @@
 //! Says what happened and what to change. Each finding gives its figures, and is left out where the evidence is thin.
-//! This file gathers the evidence, and the others are pure.
+//! `gather.rs` reads the evidence, and the rest is pure.
 
 mod across;
+mod gather;
 mod hop;
 mod recommend;
 #[cfg(test)]
@@ -9,9 +10,9 @@ mod tests;
 
 use std::time::Duration;
 
+pub use gather::{hops, of_proxies};
 pub use hop::Hop;
 
-use crate::proxy::Engine;
 use crate::report::{Finding, Unit};
 
 /// What else is known of a run, so that it need not be guessed from the hops.
@@ -21,31 +22,6 @@ pub struct Known {
     pub load: bool,
     /// Full pools are seen directly.
     pub pools: bool,
-}
-
-/// Every proxy, with its evidence as it is now.
-pub fn hops(engine: &Engine) -> Vec<Hop> {
-    let proxies = engine.proxies();
-    let hops = proxies.iter().map(|proxy| Hop {
-        name: proxy.name.clone(),
-        evidence: engine.metrics.evidence(&proxy.name),
-        guard_timer: proxy.setup().guards.iter().filter_map(|posted| posted.general_limit()).min(),
-        has_fault: proxy.setup().rules.all().iter().any(|armed| armed.switch.active() > 0),
-        ..Hop::default()
-    });
-    hops.collect()
-}
-
-/// Where nothing is known but what the proxies have seen.
-pub fn of_proxies(engine: &Engine) -> Vec<Finding> {
-    let stranded = engine.stranded().into_iter();
-    let stranded =
-        stranded.map(|held| Finding::new("stranded", &held.proxy, held.text, &[("messages", held.count as f64)]));
-    let failing = engine.spools().into_iter().filter_map(|spool| {
-        let text = format!("The spool of `{}` refuses messages: {}", spool.proxy, spool.store.failure()?);
-        Some(Finding::new("spool_failing", &spool.proxy, text, &[("bytes", spool.levels().bytes as f64)]))
-    });
-    failing.chain(stranded).chain(of_hops(&hops(engine), Known::default())).collect()
 }
 
 pub fn of_hops(hops: &[Hop], known: Known) -> Vec<Finding> {

@@ -29,7 +29,7 @@ pub fn timer(hop: &Hop) -> Option<Finding> {
         return None;
     }
     let aborted = good.count_between(timer, Duration::MAX) as f64 / good.count() as f64;
-    let lost = (trouble.lost.count() as f64 / trouble.calls() as f64).min(1.0);
+    let lost = trouble.share_lost();
     let threads = hop.plateau().map(|plateau| plateau.level);
     let rate = |wait: Duration| {
         threads.unwrap_or(1) as f64 / ((1.0 - lost) * good.mean().min(wait).as_secs_f64() + lost * wait.as_secs_f64())

@@ -138,3 +138,31 @@ async fn a_program_that_ends_is_not_taken_for_a_timer() {
     let kinds: Vec<_> = hung.findings().into_iter().map(|finding| finding.kind).collect();
     assert_eq!(kinds, ["no_timeout"]);
 }
+
+#[tokio::test(start_paused = true, flavor = "local")]
+async fn one_loss_in_twenty_reads_as_that_however_few() {
+    let hung = Hung::new(20);
+    sleep(ms(2_000)).await;
+    for _ in 0..60 {
+        hung.clone().call(1_000).await;
+    }
+    assert_eq!(hung.figure("recommended_timer", "lost"), Some(0.05));
+}
+
+#[tokio::test(start_paused = true, flavor = "local")]
+async fn retries_count_while_their_calls_go_on_and_against_all_calls() {
+    let hung = Hung::new(NEVER);
+    let open = |_| Record::open(hung.metrics.route("p", "r"), 0, false, Instant::now());
+    let mut calls: Vec<_> = (0..100).map(open).collect();
+    calls[..10].iter_mut().for_each(|call| (0..3).for_each(|_| call.begin_attempt()));
+    assert_eq!(["retries", "calls"].map(|key| hung.figure("retry_amplification", key)), [Some(20.0), Some(100.0)]);
+}
+
+#[tokio::test(start_paused = true, flavor = "local")]
+async fn slow_calls_without_a_fault_give_nothing() {
+    let hung = Hung::new(NEVER);
+    hung.open_loop(std::iter::repeat_n(30, 60), 1_000).await;
+    let _slow = [(); 3].map(|()| Record::open(hung.metrics.route("p", "r"), 0, false, Instant::now()));
+    sleep(ms(9_000)).await;
+    assert!(hung.findings().is_empty());
+}

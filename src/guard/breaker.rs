@@ -9,17 +9,17 @@ use std::time::Duration;
 use http::request::Parts;
 use parking_lot::Mutex;
 
-use super::{Next, Outcome, Posted, grpc_status_of, status_of};
+use super::{Answered, Next, Posted, grpc_status_of, status_of};
 use crate::fault::{Blame, Body, Break};
+use crate::grpc::{DATA_LOSS, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE, UNKNOWN};
 use crate::net::Instant;
 use crate::net::timer::Alarm;
 use crate::syntax::{Mistake, Node};
 use crate::units::{self, Percent, Time};
 
 pub const ACTIONS: &[&str] = &["opened", "rejected"];
-const UNAVAILABLE: u8 = 14;
-/// The gRPC statuses that blame the server: UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE and DATA_LOSS.
-const SERVER_FAULTS: [u8; 5] = [2, 4, 13, UNAVAILABLE, 15];
+/// The gRPC statuses that blame the server.
+const SERVER_FAULTS: [u8; 5] = [UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE, DATA_LOSS];
 /// The window moves on in this many steps.
 const SLICES: u32 = 20;
 
@@ -73,7 +73,7 @@ impl Breaker {
         [("closed", is_closed), ("open", !is_closed && !is_half_open), ("half_open", is_half_open)]
     }
 
-    pub async fn call(&self, posted: &Posted, next: impl Next, head: Box<Parts>, body: Body) -> Outcome {
+    pub async fn call(&self, posted: &Posted, next: impl Next, head: Box<Parts>, body: Body) -> Answered {
         let started = Instant::now();
         let era = self.admit(started).ok_or_else(|| posted.refuse(UNAVAILABLE, "the circuit breaker is open"))?;
         let mut verdict = Verdict { breaker: self, posted, era: Some(era) };

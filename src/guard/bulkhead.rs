@@ -7,14 +7,14 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use http::request::Parts;
 
-use super::{Next, Outcome, Posted};
+use super::{Answered, Next, Posted, Waiter};
 use crate::fault::{Body, Layer, Source};
+use crate::grpc::RESOURCE_EXHAUSTED;
 use crate::pool::{Pool, Worker};
 use crate::syntax::{Mistake, Node};
 use crate::units;
 
 pub const ACTIONS: &[&str] = &["queued", "rejected"];
-const RESOURCE_EXHAUSTED: u8 = 8;
 
 pub struct Bulkhead(Arc<Pool>);
 
@@ -25,14 +25,14 @@ impl Bulkhead {
         Ok(Bulkhead(Pool::new(max, fields.read("queue", units::whole)?.unwrap_or(0))))
     }
 
-    pub async fn call(&self, posted: &Posted, next: impl Next, head: Box<Parts>, body: Body) -> Outcome {
+    pub async fn call(&self, posted: &Posted, next: impl Next, head: Box<Parts>, body: Body) -> Answered {
         let place = self.0.admit().ok_or_else(|| posted.refuse(RESOURCE_EXHAUSTED, "the bulkhead is full"))?;
         let mut turn = pin!(tokio::task::unconstrained(place.worker()));
         let worker = match turn.as_mut().now_or_never() {
             Some(worker) => worker,
             None => {
                 posted.meter.count("queued");
-                let _queued = next.queued();
+                let _queued = next.waiter().queued();
                 turn.await
             }
         };

@@ -8,16 +8,23 @@ use std::sync::Arc;
 use http::request::Parts;
 use http::{Response, StatusCode};
 
-use super::{Kind, Posted};
+use super::{Kind, MAX_GUARDS, Posted};
 use crate::fault::{Body, Break, Ending};
+use crate::grpc;
 use crate::rule::Traffic;
 
-pub type Outcome = Result<Response<Body>, Break>;
+/// An answer of tarpit's own is an `Err` too, even a spool's 202.
+pub type Answered = Result<Response<Body>, Break>;
 
 /// What lies behind a guard: further guards, the faults and the upstream.
 pub trait Next {
-    fn call(&self, head: Box<Parts>, body: Body) -> impl Future<Output = Outcome>;
+    fn call(&self, head: Box<Parts>, body: Body) -> impl Future<Output = Answered>;
 
+    fn waiter(&self) -> &impl Waiter;
+}
+
+/// The exchange that waits for the guards' answer.
+pub trait Waiter {
     /// The exchange counts as queued until the result is dropped.
     fn queued(&self) -> impl Sized;
 
@@ -56,8 +63,9 @@ impl<'a, N: Next> Chain<'a, N> {
 }
 
 impl<N: Next> Next for Chain<'_, N> {
-    fn call(&self, head: Box<Parts>, body: Body) -> impl Future<Output = Outcome> {
-        let call: Pin<Box<dyn Future<Output = Outcome>>> = match self.guards.get(self.active.trailing_zeros() as usize)
+    fn call(&self, head: Box<Parts>, body: Body) -> impl Future<Output = Answered> {
+        const { assert!(MAX_GUARDS < u128::BITS as usize) };
+        let call: Pin<Box<dyn Future<Output = Answered>>> = match self.guards.get(self.active.trailing_zeros() as usize)
         {
             None => Box::pin(self.inner.call(head, body)),
             Some(posted) => {
@@ -74,29 +82,13 @@ impl<N: Next> Next for Chain<'_, N> {
         call
     }
 
-    fn queued(&self) -> impl Sized {
-        self.inner.queued()
-    }
-
-    fn note_timeout(&self) {
-        self.inner.note_timeout();
-    }
-
-    fn ask_for_body(&self) {
-        self.inner.ask_for_body();
-    }
-
-    fn ends(&self) -> (IpAddr, String) {
-        self.inner.ends()
-    }
-
-    fn has_spool_in(&self, dir: &Path) -> bool {
-        self.inner.has_spool_in(dir)
+    fn waiter(&self) -> &impl Waiter {
+        self.inner.waiter()
     }
 }
 
 /// The status that the caller would see, whoever made the answer.
-pub fn status_of(outcome: &Outcome) -> Option<StatusCode> {
+pub fn status_of(outcome: &Answered) -> Option<StatusCode> {
     match outcome {
         Ok(response) => Some(response.status()),
         Err(Break { ending: Ending::Respond(reply), .. }) => reply.status,
@@ -105,9 +97,9 @@ pub fn status_of(outcome: &Outcome) -> Option<StatusCode> {
 }
 
 /// A gRPC status that comes in place of an answer.
-pub fn grpc_status_of(outcome: &Outcome) -> Option<u8> {
+pub fn grpc_status_of(outcome: &Answered) -> Option<u8> {
     match outcome {
-        Ok(response) => response.headers().get("grpc-status")?.to_str().ok()?.parse().ok(),
+        Ok(response) => grpc::status_in(response.headers()),
         Err(Break { ending: Ending::Respond(reply), .. }) => reply.grpc_status,
         Err(_) => None,
     }

@@ -18,18 +18,19 @@ use std::time::Duration;
 
 use breaker::Breaker;
 use bulkhead::Bulkhead;
-pub use chain::{Chain, Next, Outcome};
+pub use chain::{Answered, Chain, Next, Waiter};
 use chain::{grpc_status_of, status_of};
 use http::header::UPGRADE;
 use http::request::Parts;
-use http::{Method, Response, StatusCode};
+use http::{Method, StatusCode};
 use retry::Retry;
-pub use spool::{MESSAGE_ID, ReplyTo, Spool, Unread, read_body};
+pub use spool::{MESSAGE_ID, ReplyTo, Spool, Unread, fetch_reply, read_body, spool_asked};
 use timeout::Timeout;
 
 use crate::fault::{Blame, Break, Ending, Protocol, Reply};
+use crate::grpc::is_grpc;
 use crate::metrics::{GuardMeter, Metrics};
-use crate::rule::{MatchContext, Matcher, Traffic, is_grpc, read_name, read_named};
+use crate::rule::{MatchContext, Matcher, Traffic, read_name, read_named};
 use crate::syntax::{Mistake, Node};
 
 const KINDS: [&str; 5] = ["timeout", "bulkhead", "retry", "breaker", "spool"];
@@ -139,11 +140,9 @@ impl Posted {
         self.turn_limit().filter(|_| self.guard.matcher.is_empty())
     }
 
-    /// Counts a timeout, and returns what the caller gets.
-    pub fn time_out(&self) -> Break {
-        self.meter.count(timeout::TIMED_OUT);
-        let ending = if let Kind::Timeout(timeout) = &self.guard.kind { timeout.ending() } else { Ending::Garbage };
-        Break { ending, blame: Blame::Timeout(self.guard.name.clone()) }
+    /// Counts a TCP turn that took too long, and returns what the caller gets.
+    pub fn time_out_turn(&self) -> Break {
+        timeout::time_out(self, true)
     }
 
     fn refuse(&self, grpc_status: u8, why: &str) -> Break {
@@ -163,27 +162,6 @@ impl Posted {
 /// Not counting the offer of HTTP/2 that some clients make with every request.
 fn is_upgrade(head: &Parts) -> bool {
     head.headers.get(UPGRADE).is_some_and(|protocol| !protocol.as_bytes().eq_ignore_ascii_case(b"h2c"))
-}
-
-/// Whether this asks one of the spools among `guards` for a reply.
-pub fn is_for_a_spool(guards: &[Arc<Posted>], head: &Parts) -> bool {
-    head.uri.path().starts_with(spool::PATH) && guards.iter().any(|posted| posted.guard.spool().is_some())
-}
-
-/// Answers such a request, past every guard and fault.
-pub async fn fetch_reply(guards: &[Arc<Posted>], head: &Parts) -> Outcome {
-    let mut unknown = Ok(Response::default());
-    for (posted, spool) in guards.iter().filter_map(|posted| Some((posted, posted.guard.spool()?))) {
-        if let Some(reply) = spool.fetch(head).await {
-            return Err(posted.answer(reply));
-        }
-        unknown = Err(posted.answer(Reply::plain(
-            StatusCode::NOT_FOUND,
-            None,
-            "there is no such message, or it has expired",
-        )));
-    }
-    unknown
 }
 
 /// The alternate form adds what may be secret.

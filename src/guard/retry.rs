@@ -7,9 +7,10 @@ use http::Method;
 use http::request::Parts;
 
 use super::replay::Recording;
-use super::{Next, Outcome, Posted, grpc_status_of, status_of};
+use super::{Answered, Next, Posted, Waiter, grpc_status_of, status_of};
 use crate::fault::{Blame, Body, Break, Ending};
-use crate::metrics::{Code, GRPC_STATUSES};
+use crate::grpc;
+use crate::metrics::Code;
 use crate::net::{Instant, timer};
 use crate::rule::{Statuses, read_method};
 use crate::syntax::{Mistake, Node};
@@ -18,7 +19,6 @@ use crate::units::{self, Size, Time};
 pub const ACTIONS: &[&str] = &["retried", "gave_up"];
 const MAX_ATTEMPTS: u64 = 100;
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
-const UNAVAILABLE: u8 = 14;
 
 pub struct Retry {
     attempts: u64,
@@ -50,7 +50,7 @@ impl Retry {
                 Failure::Error,
                 Failure::Timeout,
                 Failure::Status(Box::new((500..600).collect())),
-                Failure::Grpc(UNAVAILABLE),
+                Failure::Grpc(grpc::UNAVAILABLE),
             ]
         };
         Ok(Retry {
@@ -64,7 +64,7 @@ impl Retry {
         })
     }
 
-    pub async fn call(&self, posted: &Posted, next: impl Next, head: Box<Parts>, body: Body) -> Outcome {
+    pub async fn call(&self, posted: &Posted, next: impl Next, head: Box<Parts>, body: Body) -> Answered {
         if !head.method.is_idempotent() && !self.methods.contains(&head.method) {
             return next.call(head, body).await;
         }
@@ -80,7 +80,7 @@ impl Retry {
                 return outcome;
             };
             outcome.into_iter().for_each(|failed| failed.into_body().discard_what_has_arrived());
-            let queued = next.queued();
+            let queued = next.waiter().queued();
             timer::sleep_until(Instant::now() + backoff).await;
             drop(queued);
             posted.meter.count("retried");
@@ -92,7 +92,7 @@ impl Retry {
 impl Failure {
     fn read(text: &str) -> Result<Failure, String> {
         let word = text.trim().to_ascii_lowercase();
-        match (word.as_str(), GRPC_STATUSES.iter().position(|name| name.eq_ignore_ascii_case(&word))) {
+        match (word.as_str(), grpc::STATUSES.iter().position(|name| name.eq_ignore_ascii_case(&word))) {
             ("error" | "reset", _) => Ok(Failure::Error),
             ("timeout", _) => Ok(Failure::Timeout),
             (_, Some(status)) => Ok(Failure::Grpc(status as u8)),
@@ -105,7 +105,7 @@ impl Failure {
         }
     }
 
-    fn describes(&self, outcome: &Outcome) -> bool {
+    fn describes(&self, outcome: &Answered) -> bool {
         match (self, outcome) {
             (_, Err(Break { blame: Blame::Caller, .. })) => false,
             (Failure::Timeout, outcome) => matches!(outcome, Err(Break { blame: Blame::Timeout(_), .. })),

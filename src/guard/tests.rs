@@ -3,7 +3,7 @@ use std::future::poll_fn;
 use std::net::IpAddr;
 use std::path::Path;
 
-use http::Request;
+use http::{Request, Response};
 use tokio::time::{sleep, timeout};
 
 use super::*;
@@ -20,7 +20,7 @@ struct Upstream {
 }
 
 impl Next for Upstream {
-    async fn call(&self, _: Box<Parts>, mut body: Body) -> Outcome {
+    async fn call(&self, _: Box<Parts>, mut body: Body) -> Answered {
         let mut bytes = Vec::new();
         while let Item::Data(data) = poll_fn(|cx| body.poll_item(cx)).await {
             bytes.extend(data);
@@ -32,6 +32,12 @@ impl Next for Upstream {
         Ok(Response::builder().status(status).body(Body::default()).unwrap())
     }
 
+    fn waiter(&self) -> &impl Waiter {
+        self
+    }
+}
+
+impl Waiter for Upstream {
     fn queued(&self) -> impl Sized {}
 
     fn note_timeout(&self) {}

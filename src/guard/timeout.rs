@@ -12,16 +12,16 @@ use std::time::Duration;
 use http::StatusCode;
 use http::request::Parts;
 
-use super::{Next, Outcome, Posted};
-use crate::fault::{Body, Ending, Item, Layer, Protocol, Reply, Scope, Source};
+use super::{Answered, Next, Posted, Waiter};
+use crate::fault::{Blame, Body, Break, Ending, Item, Layer, Protocol, Reply, Scope, Source};
+use crate::grpc::DEADLINE_EXCEEDED;
 use crate::net::Instant;
 use crate::net::timer::Alarm;
 use crate::syntax::{Mistake, Node};
 use crate::units::{self, Time};
 
-pub const TIMED_OUT: &str = "timed_out";
+const TIMED_OUT: &str = "timed_out";
 pub const ACTIONS: &[&str] = &[TIMED_OUT];
-const DEADLINE_EXCEEDED: u8 = 4;
 
 pub struct Timeout {
     /// To the answer's last byte.
@@ -59,18 +59,7 @@ impl Timeout {
         self.after.into_iter().chain(self.first_byte).min()
     }
 
-    pub fn ending(&self) -> Ending {
-        match self.resets {
-            true => Ending::Reset { scope: Scope::Stream, code: Some(h2::Reason::CANCEL) },
-            false => Ending::Respond(Reply::plain(
-                StatusCode::GATEWAY_TIMEOUT,
-                Some(DEADLINE_EXCEEDED),
-                "the call timed out",
-            )),
-        }
-    }
-
-    pub async fn call(&self, posted: &Arc<Posted>, next: impl Next, head: Box<Parts>, mut body: Body) -> Outcome {
+    pub async fn call(&self, posted: &Arc<Posted>, next: impl Next, head: Box<Parts>, mut body: Body) -> Answered {
         let started = Instant::now();
         let head_due = self.for_head().map(|limit| started + limit);
         let last_sent = self.idle.map(|_| Rc::new(Cell::new(started)));
@@ -85,8 +74,8 @@ impl Timeout {
             let idle_due = self.idle.zip(last_sent.as_ref()).map(|(idle, last_sent)| last_sent.get() + idle);
             let due = head_due.into_iter().chain(idle_due).min();
             std::task::ready!(due.map_or(Poll::Pending, |due| alarm.poll_until(cx, due)));
-            next.note_timeout();
-            Poll::Ready(Err(posted.time_out()))
+            next.waiter().note_timeout();
+            Poll::Ready(Err(time_out(posted, self.resets)))
         })
         .await?;
         let due = self.after.map(|after| started + after);
@@ -94,9 +83,28 @@ impl Timeout {
             return Ok(response);
         }
         Ok(response.map(|body| {
-            body.through(Download { posted: posted.clone(), due, idle: self.idle, silent_since: None, alarm })
+            body.through(Download {
+                posted: posted.clone(),
+                resets: self.resets,
+                due,
+                idle: self.idle,
+                silent_since: None,
+                alarm,
+            })
         }))
     }
+}
+
+/// Counts a timeout, and returns what the caller gets.
+pub fn time_out(posted: &Posted, resets: bool) -> Break {
+    posted.meter.count(TIMED_OUT);
+    let ending = match resets {
+        true => Ending::Reset { scope: Scope::Stream, code: Some(h2::Reason::CANCEL) },
+        false => {
+            Ending::Respond(Reply::plain(StatusCode::GATEWAY_TIMEOUT, Some(DEADLINE_EXCEEDED), "the call timed out"))
+        }
+    };
+    Break { ending, blame: Blame::Timeout(posted.guard.name.clone()) }
 }
 
 /// An upload that is moving is not silence.
@@ -112,6 +120,7 @@ impl Layer for Upload {
 
 struct Download {
     posted: Arc<Posted>,
+    resets: bool,
     due: Option<Instant>,
     idle: Option<Duration>,
     /// Only time spent waiting for the upstream is silence: a slow caller is not.
@@ -131,7 +140,7 @@ impl Layer for Download {
                 self.due.into_iter().chain(idle_due).min().map_or(Poll::Pending, |due| self.alarm.poll_until(cx, due))
             );
         }
-        Poll::Ready(Item::Broken(self.posted.time_out()))
+        Poll::Ready(Item::Broken(time_out(&self.posted, self.resets)))
     }
 }
 

@@ -34,8 +34,10 @@ pub struct Trouble {
     /// Of those two kinds, the calls that the upstream was working on.
     pub left_behind: u64,
     pub retries: u64,
-    /// The lowest and highest number among all these calls.
-    pub numbers: Span<u64>,
+    /// The numbers of the calls from the first that was retried to the last that had come by the last retry.
+    pub retrying: Span<u64>,
+    /// Those of the first and the last that were lost.
+    pub losing: Span<u64>,
     pub giving_up: Span<Instant>,
     pub last_fault: Option<Instant>,
     pub last_loss: Option<Instant>,
@@ -55,7 +57,6 @@ pub struct Call {
     pub gave_up: bool,
     pub timed_out: bool,
     pub was_with_upstream: bool,
-    pub retries: u64,
 }
 
 impl Call {
@@ -64,19 +65,18 @@ impl Call {
     }
 
     pub fn is_troubled(&self) -> bool {
-        self.is_faulted || self.is_lost() || self.retries > 0
+        self.is_faulted || self.is_lost()
     }
 }
 
 impl Trouble {
     pub fn add(&mut self, call: &Call, now: Instant) {
-        self.numbers.include(call.number);
-        self.retries += call.retries;
         if call.is_faulted {
             (self.faulted, self.last_fault) = (self.faulted + 1, Some(now));
         }
         if call.is_lost() {
             self.lost.add(call.wait);
+            self.losing.include(call.number);
             self.lost_to_faults += u64::from(call.is_faulted);
             self.last_loss = Some(now);
         }
@@ -98,15 +98,28 @@ impl Trouble {
         self.timed_out.merge(&other.timed_out);
         self.left_behind += other.left_behind;
         self.retries += other.retries;
-        self.numbers.merge(other.numbers);
+        self.retrying.merge(other.retrying);
+        self.losing.merge(other.losing);
         self.giving_up.merge(other.giving_up);
         self.last_fault = self.last_fault.max(other.last_fault);
         self.last_loss = self.last_loss.max(other.last_loss);
     }
 
-    /// How many calls came while there was trouble.
-    pub fn calls(&self) -> u64 {
-        self.numbers.0.map_or(0, |(lowest, highest)| highest - lowest + 1)
+    /// Counted at once, since its call may not end for a long time.
+    pub fn add_retry(&mut self, call: u64, latest_call: u64) {
+        self.retries += 1;
+        self.retrying.merge(Span(Some((call, latest_call.max(call)))));
+    }
+
+    /// The first lost call only marks where the count begins: with it, one in twenty would read as more.
+    pub fn share_lost(&self) -> f64 {
+        (self.lost.count().saturating_sub(1) as f64 / self.losing.count().saturating_sub(1).max(1) as f64).min(1.0)
+    }
+}
+
+impl Span<u64> {
+    pub fn count(&self) -> u64 {
+        self.0.map_or(0, |(lowest, highest)| highest - lowest + 1)
     }
 }
 

@@ -73,6 +73,10 @@ impl Flow {
         number
     }
 
+    pub fn latest_call(&self) -> u64 {
+        self.arrivals.load(Relaxed).saturating_sub(1)
+    }
+
     pub fn leave(&self, now: Instant, is_troubled: bool) {
         if let Some(lull) = self.lull(self.waiting.fetch_sub(1, Relaxed), now, is_troubled) {
             let mut plateau = self.plateau.lock();

@@ -8,8 +8,8 @@ use crate::net::Instant;
 
 pub const RETENTION: Duration = Duration::from_secs(3_600);
 
-/// Each with when it was last seen in use.
-pub struct Kept<K, T>(BTreeMap<K, (T, Instant)>);
+/// Each with when it was first seen out of use.
+pub struct Kept<K, T>(BTreeMap<K, (T, Option<Instant>)>);
 
 impl<K: Ord, T> Kept<K, T> {
     pub fn new() -> Self {
@@ -17,9 +17,8 @@ impl<K: Ord, T> Kept<K, T> {
     }
 
     pub fn take_up(&mut self, key: K, create: impl FnOnce(&K) -> T) -> &mut T {
-        let now = Instant::now();
-        let (meter, last_used) = self.0.entry(key).or_insert_with_key(|key| (create(key), now));
-        *last_used = now;
+        let (meter, unused_since) = self.0.entry(key).or_insert_with_key(|key| (create(key), None));
+        *unused_since = None;
         meter
     }
 
@@ -36,7 +35,10 @@ impl<K: Ord, T> Kept<K, T> {
 
     /// Returns the keys of those that have been out of use for too long.
     pub fn expire(&mut self, now: Instant, is_in_use: impl Fn(&T) -> bool) -> BTreeSet<K> {
-        self.0.values_mut().filter(|(meter, _)| is_in_use(meter)).for_each(|(_, last_used)| *last_used = now);
-        self.0.extract_if(.., |_, (_, last_used)| now - *last_used >= RETENTION).map(|(key, _)| key).collect()
+        let is_old = |_: &K, (meter, unused_since): &mut (T, Option<Instant>)| {
+            *unused_since = unused_since.or(Some(now)).filter(|_| !is_in_use(meter));
+            unused_since.is_some_and(|since| now - since >= RETENTION)
+        };
+        self.0.extract_if(.., is_old).map(|(key, _)| key).collect()
     }
 }

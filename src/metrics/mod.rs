@@ -15,6 +15,7 @@ mod times;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 pub use evidence::{Evidence, STUCK_AFTER};
@@ -27,7 +28,7 @@ pub use meters::{GuardMeter, ProxyMeter, RuleMeter};
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::{Histogram, TextEncoder};
-pub use record::{Cause, Code, GRPC_STATUSES, History, Outcome, Record};
+pub use record::{Cause, Code, History, Outcome, Record};
 pub use route::RouteMeter;
 pub use times::Times;
 
@@ -44,6 +45,9 @@ pub struct Metrics {
     /// By proxy, rule and fault.
     rules: Mutex<Kept<[String; 3], Arc<RuleMeter>>>,
     next_sweep: Mutex<Instant>,
+    /// So that one scrape never sees another's half-done work. No change waits for it.
+    scraping: Mutex<()>,
+    refused_reloads: AtomicU64,
 }
 
 type Routes = BTreeMap<String, Arc<RouteMeter>>;
@@ -79,7 +83,15 @@ impl Metrics {
     pub fn new(workers: usize) -> prometheus::Result<Metrics> {
         let (proxies, rules) = (Mutex::new(Kept::new()), Mutex::new(Kept::new()));
         let (families, next_sweep) = (Arc::new(Families::new()?), Mutex::new(Instant::now()));
-        Ok(Metrics { families, workers, proxies, rules, next_sweep })
+        Ok(Metrics {
+            families,
+            workers,
+            proxies,
+            rules,
+            next_sweep,
+            scraping: Mutex::default(),
+            refused_reloads: 0.into(),
+        })
     }
 
     pub fn proxy(&self, name: &str) -> ProxyMeter {
@@ -121,6 +133,12 @@ impl Metrics {
 
     pub fn count_reload(&self, succeeded: bool) {
         self.families.reloads.with_label_values(&[if succeeded { "success" } else { "failure" }]).inc();
+        self.refused_reloads.store(if succeeded { 0 } else { self.refused_reloads() + 1 }, Relaxed);
+    }
+
+    /// Since the last that was applied.
+    pub fn refused_reloads(&self) -> u64 {
+        self.refused_reloads.load(Relaxed)
     }
 
     pub fn set_config_hash(&self, hash: &str) {
@@ -152,20 +170,19 @@ impl Metrics {
 
     /// From now on, evidence is about what comes next. What is known of good calls stays.
     pub fn forget_trouble(&self) {
-        self.proxies.lock().all().flat_map(Routes::values).for_each(|route| route.forget_trouble());
+        self.all_routes().iter().for_each(|route| route.forget_trouble());
     }
 
     pub fn forget_evidence(&self) {
         self.forget_trouble();
-        self.proxies.lock().all().flat_map(Routes::values).for_each(|route| route.forget_good_calls());
+        self.all_routes().iter().for_each(|route| route.forget_good_calls());
     }
 
     /// Everything, in Prometheus's text format.
     pub fn scrape(&self, in_force: InForce) -> prometheus::Result<String> {
         self.sweep();
-        // Held to the end, so that one scrape never sees another's half-done work.
-        let proxies = self.proxies.lock();
-        proxies.all().flat_map(Routes::values).for_each(|route| route.publish());
+        let _alone = self.scraping.lock();
+        self.all_routes().iter().for_each(|route| route.publish());
         self.rules.lock().all().for_each(|rule| rule.armed.set(0));
         in_force.armed.iter().for_each(|rule| rule.armed.set(1));
         self.families.breaker_state.reset();
@@ -190,6 +207,10 @@ impl Metrics {
             self.families.forget_proxies(&proxies.expire(now, |routes| routes.values().any(is_shared)));
             rules.expire(now, is_shared).iter().for_each(|labels| self.families.forget_rule(labels));
         }
+    }
+
+    fn all_routes(&self) -> Vec<Arc<RouteMeter>> {
+        self.proxies.lock().all().flat_map(Routes::values).cloned().collect()
     }
 
     fn routes_of(&self, proxy: &str) -> Vec<Arc<RouteMeter>> {
@@ -272,14 +293,17 @@ mod tests {
         drop(removed);
         advance(RETENTION / 2).await;
         let all = series("removed");
-        advance(RETENTION / 2).await;
+        advance(RETENTION).await;
         assert!(all > 0 && [series("kept"), series("removed")] == [all, 0]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_removed_rule_is_reported_for_an_hour() {
         let metrics = Metrics::new(1).unwrap();
-        metrics.rule("p", "r", "hang").fired.inc();
+        let rule = metrics.rule("p", "r", "hang");
+        advance(RETENTION * 2).await;
+        rule.fired.inc();
+        drop(rule);
         assert_eq!(sample(&metrics, "tarpit_faults_total"), Some(1.0));
         advance(RETENTION).await;
         assert_eq!(sample(&metrics, "tarpit_faults_total"), None);

@@ -6,28 +6,8 @@ use std::time::Duration;
 
 use super::evidence::{Call, STUCK_AFTER};
 use super::route::{RouteMeter, Wait};
+use crate::grpc;
 use crate::net::Instant;
-
-/// gRPC's status names, by number.
-pub const GRPC_STATUSES: [&str; 17] = [
-    "OK",
-    "CANCELLED",
-    "UNKNOWN",
-    "INVALID_ARGUMENT",
-    "DEADLINE_EXCEEDED",
-    "NOT_FOUND",
-    "ALREADY_EXISTS",
-    "PERMISSION_DENIED",
-    "RESOURCE_EXHAUSTED",
-    "FAILED_PRECONDITION",
-    "ABORTED",
-    "OUT_OF_RANGE",
-    "UNIMPLEMENTED",
-    "INTERNAL",
-    "UNAVAILABLE",
-    "DATA_LOSS",
-    "UNAUTHENTICATED",
-];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outcome {
@@ -85,7 +65,7 @@ impl fmt::Display for Code {
         match self {
             Code::None => f.write_str("none"),
             Code::Http(status) => status.fmt(f),
-            Code::Grpc(status) => f.write_str(GRPC_STATUSES.get(usize::from(*status)).unwrap_or(&"UNKNOWN")),
+            Code::Grpc(status) => f.write_str(grpc::STATUSES.get(usize::from(*status)).unwrap_or(&"UNKNOWN")),
         }
     }
 }
@@ -97,8 +77,6 @@ pub struct History {
     pub was_stopped: bool,
     /// A timeout guard has given up on its latest attempt.
     pub timed_out: bool,
-    /// Counted only behind guards.
-    pub attempts: u32,
 }
 
 /// Dropped without [`Record::finish`], it leaves only the time that it waited.
@@ -114,6 +92,7 @@ pub struct Record {
     upstream: Duration,
     reached_upstream: bool,
     was_held: bool,
+    was_attempted: bool,
     /// Among its proxy's calls. One that is long-lived on purpose has none.
     number: u64,
 }
@@ -136,6 +115,7 @@ impl Record {
             upstream,
             reached_upstream: false,
             was_held: false,
+            was_attempted: false,
             number,
         }
     }
@@ -148,6 +128,12 @@ impl Record {
     pub fn backdate(&mut self, started: Instant) {
         self.started = started;
         self.slot.inspect(|&slot| self.route.backdate(self.worker, slot, started));
+    }
+
+    pub fn begin_attempt(&mut self) {
+        if std::mem::replace(&mut self.was_attempted, true) && !self.streaming {
+            self.route.count_retry(self.worker, self.number);
+        }
     }
 
     pub fn reach_upstream(&mut self) {
@@ -183,7 +169,6 @@ impl Record {
             gave_up: outcome == Outcome::Abandoned,
             timed_out: outcome == Outcome::Guarded && history.timed_out,
             was_with_upstream: self.reached_upstream && !history.was_stopped,
-            retries: history.attempts.saturating_sub(1).into(),
         };
         let call = if self.streaming { Call::default() } else { call };
         self.leave(Some((outcome, code, &call)), || now);

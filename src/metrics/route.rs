@@ -102,6 +102,10 @@ impl RouteMeter {
         self.shards[worker].lock().waits[slot].started = started;
     }
 
+    pub(super) fn count_retry(&self, worker: usize, call: u64) {
+        self.shards[worker].lock().trouble.get_or_insert_default().add_retry(call, self.flow.latest_call());
+    }
+
     pub(super) fn leave(&self, worker: usize, slot: usize, result: Option<(Outcome, Code, &Call)>, now: Instant) {
         let Shard { waits, blocked, counters, good, trouble } = &mut *self.shards[worker].lock();
         waits.remove(slot).count_into(blocked, now);

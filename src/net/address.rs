@@ -1,7 +1,7 @@
 //! Addresses as users write them, and which of them lead to the same socket.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 
 /// A host and port. The host is resolved only when needed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,6 +72,14 @@ pub fn reaches(target: SocketAddr, listener: SocketAddr) -> bool {
     };
     // Only an address of this machine can be bound.
     target.port() == listener.port() && covers(listener.ip(), ip) && UdpSocket::bind((ip, 0)).is_ok()
+}
+
+/// Where this machine reaches a listener of its own.
+pub fn from_here(mut listener: SocketAddr) -> SocketAddr {
+    if listener.ip().is_unspecified() {
+        listener.set_ip(if listener.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    listener
 }
 
 fn covers(bound: IpAddr, ip: IpAddr) -> bool {

@@ -1,7 +1,7 @@
 //! A listening port, which can also refuse or ignore connects while staying ours.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::rc::Rc;
 
 use socket2::Domain;
@@ -10,7 +10,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::descriptors::Descriptor;
 use super::tcp::Tcp;
-use super::{Socket, sys};
+use super::{Socket, from_here, sys};
 
 /// The kernel lowers this to its own maximum.
 const BACKLOG: i32 = 65_535;
@@ -153,10 +153,7 @@ impl Listener {
     /// Lets connects time out, by shrinking the accept queue to one place and filling it.
     fn ignore(&mut self) -> io::Result<()> {
         let socket = self.take_listening(0)?;
-        let mut target = self.address;
-        if target.ip().is_unspecified() {
-            target.set_ip(if target.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
-        }
+        let target = from_here(self.address);
         let plug = sys::new_socket(Domain::for_address(target))?;
         // Left in progress if a caller took the place first, which fills the queue just as well.
         let _ = plug.connect(&target.into());

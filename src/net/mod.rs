@@ -14,7 +14,7 @@ mod tcp;
 pub mod timer;
 pub mod tls;
 
-pub use address::{Endpoint, listen_address, overlap, reaches};
+pub use address::{Endpoint, from_here, listen_address, overlap, reaches};
 pub use child::Child;
 pub use dial::{DialError, Dialer};
 pub use listener::{Accepted, Listener, Mode, Port, bind_error};

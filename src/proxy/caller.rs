@@ -10,7 +10,8 @@ use std::task::Waker;
 use slab::Slab;
 
 use super::Proxy;
-use super::exchange::{Exchange, Holds};
+use super::exchange::Exchange;
+use super::hold::Holds;
 use super::trace::{Event, Trace};
 use super::worker::Workers;
 use crate::fault::Outage;

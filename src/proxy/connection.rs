@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use super::caller::Caller;
-use super::exchange::{Holder, Open};
+use super::exchange::Open;
+use super::hold::Holder;
 use super::trace::Event;
 use super::{Proxy, http, tcp};
 use crate::fault::{Hold, Item, Lane, Outage, Protocol};

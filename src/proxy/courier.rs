@@ -220,7 +220,11 @@ impl Courier {
         });
         if let Some(cause) = change.failure.as_ref().filter(|_| change.state.is_dead()) {
             let (guard, number, tries) = (&*self.posted.guard.name, entry.id.number, change.tries);
-            tracing::warn!(guard, tries, "message {number} is dead, and is kept: {cause}");
+            tracing::warn!(
+                guard,
+                tries,
+                "message {number} is dead, and is kept for `tarpit spool list --state dead`: {cause}"
+            );
         }
     }
 }

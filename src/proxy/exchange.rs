@@ -5,22 +5,22 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Waker;
 use std::time::Duration;
 
 use http::request::Parts;
 
 use super::caller::Caller;
+use super::hold::Holds;
 use super::trace::{Event, Traced};
 use super::{Setup, worker};
-use crate::fault::{Blame, Firing, Hold, Lane, Scope};
+use crate::fault::{Blame, Firing, Hold, Lane};
+use crate::grpc;
 use crate::metrics::{Cause, Code, History, Outcome, Record, RouteMeter};
 use crate::net::Instant;
 use crate::rule::Traffic;
 
 /// An exchange that begins later than this after a hold at `accept` was not waiting behind it.
 const HANDSHAKE_TIME: Duration = Duration::from_millis(100);
-const GRPC_CANCELLED: Code = Code::Grpc(1);
 
 pub struct Exchange {
     pub caller: Rc<Caller>,
@@ -34,7 +34,7 @@ pub struct Exchange {
     slot: usize,
     /// `None` for one that is not counted.
     record: RefCell<Option<Record>>,
-    holds: Holds,
+    pub holds: Holds,
     outcome: Cell<Option<Outcome>>,
     is_corrupted: Cell<bool>,
     history: Cell<History>,
@@ -42,11 +42,16 @@ pub struct Exchange {
     details: Option<Box<RefCell<Details>>>,
 }
 
+/// A direction, and the index of its lane.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Request,
+    Response,
+}
+
 /// Kept only for the log, or for a trace.
 #[derive(Default)]
 struct Details {
-    /// Without the query, which may hold secrets.
-    path: Option<String>,
     rules: Vec<Arc<str>>,
     traced: Traced,
 }
@@ -55,7 +60,6 @@ struct Details {
 pub struct Open(Rc<Exchange>);
 
 impl Open {
-    /// `request` is `None` on TCP and at `accept`.
     pub fn new(caller: &Rc<Caller>, setup: &Setup, traffic: &Traffic, now: Instant) -> Open {
         let open = Open::uncounted(caller, setup, traffic);
         let mut record = Record::open(open.route.clone(), worker::index(), open.is_streaming, now);
@@ -75,7 +79,7 @@ impl Open {
             slot: caller.exchanges.borrow_mut().insert(weak.clone()),
             caller: caller.clone(),
             code: Cell::new(Code::None),
-            is_grpc: traffic.request.is_some_and(|request| crate::rule::is_grpc(&request.headers)),
+            is_grpc: traffic.request.is_some_and(|request| grpc::is_grpc(&request.headers)),
             is_streaming,
             route: route.clone(),
             lanes: RefCell::default(),
@@ -98,7 +102,7 @@ impl Open {
         self.record.take().inspect(|_| self.caller.proxy.meter.in_flight.lower())
     }
 
-    fn tell(&self, Details { path, rules, traced }: Details, began: Instant, outcome: Outcome, code: Code) {
+    fn tell(&self, Details { rules, traced }: Details, began: Instant, outcome: Outcome, code: Code) {
         if self.caller.proxy.logs_exchanges {
             tracing::info!(
                 target: "tarpit::exchange",
@@ -106,7 +110,7 @@ impl Open {
                 client = %self.caller.peer,
                 route = self.route(),
                 method = traced.method.as_ref().map(http::Method::as_str),
-                path,
+                path = traced.path,
                 outcome = outcome.label(),
                 %code,
                 ms = began.elapsed().as_micros() as f64 / 1e3,
@@ -139,7 +143,8 @@ impl Drop for Open {
         if outcome == Outcome::Abandoned && !self.history.get().was_stopped {
             self.caller.proxy.meter.abandoned_slow.fetch_add(1, Relaxed);
         }
-        let code = if self.is_grpc && outcome == Outcome::Abandoned { GRPC_CANCELLED } else { self.code.get() };
+        let code =
+            if self.is_grpc && outcome == Outcome::Abandoned { Code::Grpc(grpc::CANCELLED) } else { self.code.get() };
         self.details.iter().for_each(|details| self.tell(details.take(), record.started(), outcome, code));
         record.finish(outcome, code, self.history.get());
     }
@@ -158,7 +163,8 @@ impl Exchange {
     pub fn begin_attempt(&self) {
         self.lanes.take();
         self.is_corrupted.set(false);
-        self.history.update(|history| History { attempts: history.attempts.saturating_add(1), ..History::default() });
+        self.history.take();
+        self.record.borrow_mut().iter_mut().for_each(Record::begin_attempt);
     }
 
     pub fn note_timeout(&self) {
@@ -171,7 +177,7 @@ impl Exchange {
         self.details.iter().for_each(|details| details.borrow_mut().traced.body += bytes as u64);
     }
 
-    fn note_stopped(&self) {
+    pub fn note_stopped(&self) {
         self.history.update(|history| History { was_stopped: true, ..history });
         self.details.iter().for_each(|details| details.borrow_mut().traced.stopped = Some(Instant::now()));
     }
@@ -216,59 +222,6 @@ pub fn outcome_of(blame: &Blame) -> Outcome {
 impl Details {
     fn about(request: Option<&Parts>) -> Details {
         let (method, path) = request.map(|request| (request.method.clone(), request.uri.path().to_owned())).unzip();
-        Details { path, rules: Vec::new(), traced: Traced { method, ..Traced::default() } }
-    }
-}
-
-const HOLDS: [Hold; 4] = [Hold::Stopped(Scope::Connection), Hold::Stopped(Scope::Stream), Hold::Slowed, Hold::Queued];
-
-/// How many holders there are of each kind.
-#[derive(Default)]
-pub struct Holds([Cell<u32>; HOLDS.len()]);
-
-impl Holds {
-    pub fn worst(&self) -> Hold {
-        self.0.iter().position(|count| count.get() > 0).map_or(Hold::Free, |kind| HOLDS[kind])
-    }
-
-    fn change(&self, from: Hold, to: Hold) {
-        for (kind, count) in HOLDS.into_iter().zip(&self.0) {
-            count.update(|count| count + u32::from(kind == to) - u32::from(kind == from));
-        }
-    }
-}
-
-/// One party's hold on an exchange, let go on drop.
-pub struct Holder {
-    pub exchange: Rc<Exchange>,
-    hold: Hold,
-}
-
-impl Holder {
-    pub fn new(exchange: &Rc<Exchange>) -> Holder {
-        Holder { exchange: exchange.clone(), hold: Hold::Free }
-    }
-
-    /// `running` is the task that says so.
-    pub fn set(&mut self, hold: Hold, running: &Waker) {
-        let before = std::mem::replace(&mut self.hold, hold);
-        if before != hold {
-            self.exchange.holds.change(before, hold);
-            self.exchange.caller.holds.change(before, hold);
-            self.exchange.note_cause();
-            if matches!(hold, Hold::Stopped(_)) {
-                self.exchange.note_stopped();
-            }
-            // Its task must start to watch for the caller leaving, or end a silence.
-            if before == Hold::Free || [before, hold].contains(&Hold::Stopped(Scope::Connection)) {
-                self.exchange.caller.wake(running);
-            }
-        }
-    }
-}
-
-impl Drop for Holder {
-    fn drop(&mut self) {
-        self.set(Hold::Free, Waker::noop());
+        Details { rules: Vec::new(), traced: Traced { method, path, ..Traced::default() } }
     }
 }

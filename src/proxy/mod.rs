@@ -1,7 +1,7 @@
 //! Listeners, the HTTP and TCP paths, and the live rule set.
 //!
 //! A connection stays on one single-threaded worker. It reads its proxy's [`Setup`] at each exchange, so a change
-//! applies at once and nothing that makes a change ever waits for traffic.
+//! applies at once and does not queue behind traffic.
 
 mod caller;
 mod connection;
@@ -9,6 +9,7 @@ mod courier;
 mod door;
 mod engine;
 mod exchange;
+mod hold;
 mod http;
 mod setup;
 mod tcp;
@@ -21,11 +22,11 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 pub use engine::{
-    Engine, Holder, OpenConnections, Options, ProxyStatus, Readings, Refusal, RuleStatus, SpoolInUse, Terms,
+    Engine, Leaseholder, OpenConnections, Options, ProxyStatus, Readings, Refusal, RuleStatus, SpoolInUse, Terms,
 };
 use parking_lot::Mutex;
 pub use setup::Setup;
-pub use trace::{Event, Tap, Trace};
+pub use trace::{Event, Tap, Trace, Traced};
 pub use worker::Workers;
 
 use crate::metrics::ProxyMeter;

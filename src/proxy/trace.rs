@@ -51,6 +51,8 @@ impl Event {
 pub struct Traced {
     /// `None` on TCP, and at `accept`.
     pub method: Option<Method>,
+    /// Without the query, which may hold secrets.
+    pub path: Option<String>,
     /// When a fault stopped the exchange.
     pub stopped: Option<Instant>,
     /// Bytes of the answer's body.

@@ -52,13 +52,15 @@ pub fn failure(proxy: &Proxy, cause: &'static str, what: impl std::fmt::Display)
 
 /// The upstream ended its connection early, which the caller gets to see as it happened.
 pub fn loss(proxy: &Proxy, socket: &Socket, scope: Scope) -> Break {
-    match socket.take_tls_failure() {
-        Some(error) => failure(proxy, "upstream_tls", format_args!("TLS with the upstream failed: {error}")),
-        None => Break {
-            ending: Ending::like(socket.peer_end().unwrap_or(End::Fin), scope),
-            blame: Blame::Upstream("upstream_closed"),
-        },
-    }
+    tls_failure(proxy, socket).unwrap_or(Break {
+        ending: Ending::like(socket.peer_end().unwrap_or(End::Fin), scope),
+        blame: Blame::Upstream("upstream_closed"),
+    })
+}
+
+pub fn tls_failure(proxy: &Proxy, socket: &Socket) -> Option<Break> {
+    let error = socket.take_tls_failure()?;
+    Some(failure(proxy, "upstream_tls", format_args!("TLS with the upstream failed: {error}")))
 }
 
 /// Ends an upstream connection in the background, so that the caller's own end does not wait for it.

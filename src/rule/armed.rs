@@ -11,10 +11,12 @@ use rand::{RngExt, SeedableRng};
 use super::index::Index;
 use super::matcher::Verdict;
 use super::schedule::{Timetable, Window};
-use super::{Rule, Statuses, Traffic, is_grpc, stable_hash};
+use super::{Rule, Statuses, Traffic, stable_hash};
 use crate::fault::{Fault, Firing, Lane, Outage, Stage, Step, Switch};
+use crate::grpc::is_grpc;
 use crate::metrics::Metrics;
 use crate::net::Instant;
+use crate::syntax::unknown;
 
 /// A rule with its clock and counters, which all workers share.
 pub struct Armed {
@@ -151,6 +153,11 @@ impl RuleSet {
 
     pub fn all(&self) -> &[Arc<Armed>] {
         &self.all
+    }
+
+    pub fn named(&self, name: &str) -> Result<&Arc<Armed>, String> {
+        let names = self.all.iter().map(|armed| &*armed.rule.name);
+        self.all.iter().find(|armed| &*armed.rule.name == name).ok_or_else(|| unknown("rule", name, names))
     }
 
     pub fn for_accept(&self, traffic: &Traffic, now: Instant) -> Lane {

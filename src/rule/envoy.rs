@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
 
-use super::{MatchContext, Matcher, Rule, is_grpc};
+use super::{MatchContext, Matcher, Rule};
 use crate::fault::{Ending, Fault, Latency, Offset, Pace, Point, Protocol, Reply, Stage, Step};
+use crate::grpc::is_grpc;
 use crate::syntax::{Mistake, Node};
 use crate::units::{self, Time};
 

@@ -1,11 +1,12 @@
-//! Finds the matchers that could match some traffic, in time that does not grow with those that could not.
+//! Finds the matchers that could match some traffic, in time that hardly grows with those that could not.
 //!
 //! Each matcher is filed under one of its conditions: the one that it shares with the fewest others.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
+use aho_corasick::AhoCorasick;
 use http::HeaderName;
 use regex::bytes::RegexSet;
 
@@ -14,6 +15,8 @@ use super::{Matcher, Traffic};
 
 /// Fewer than this many are quicker to try one by one than to look up.
 const WORTH_FILING: usize = 4;
+/// A larger set would outgrow the cache that makes it fast.
+const REGEXES_PER_SET: usize = 200;
 
 /// A part of the traffic.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -32,6 +35,8 @@ pub enum Field {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Clue {
     Beginning(Vec<u8>),
+    /// Anywhere in it.
+    Piece(Vec<u8>),
     Regex(String),
 }
 
@@ -48,8 +53,10 @@ pub struct Index {
 struct Shelf {
     /// A trie over beginnings.
     nodes: Vec<Node>,
+    /// With the matchers of each.
+    pieces: Option<(AhoCorasick, Vec<Vec<usize>>)>,
     /// With the matcher of each.
-    regexes: Option<(RegexSet, Vec<usize>)>,
+    regexes: Vec<(RegexSet, Vec<usize>)>,
 }
 
 #[derive(Default)]
@@ -77,14 +84,11 @@ impl Index {
         let [on_headers, on_queries]: [usize; 2] =
             [count(|field| matches!(field, Field::Header(_))), count(|field| matches!(field, Field::Query(_)))];
         for (field, matchers) in filed {
-            match (field, Shelf::new(&matchers)) {
-                (Field::Header(name), Some(shelf)) if on_headers >= WORTH_FILING => {
-                    drop(index.headers.insert(name.clone(), shelf))
-                }
-                (Field::Query(name), Some(shelf)) if on_queries >= WORTH_FILING => {
-                    drop(index.queries.insert(name.clone(), shelf))
-                }
-                (_, Some(shelf)) if matchers.len() >= WORTH_FILING => index.fixed.push((field.clone(), shelf)),
+            let shelf = || Shelf::new(&matchers);
+            match field {
+                Field::Header(name) if on_headers >= WORTH_FILING => drop(index.headers.insert(name.clone(), shelf())),
+                Field::Query(name) if on_queries >= WORTH_FILING => drop(index.queries.insert(name.clone(), shelf())),
+                _ if matchers.len() >= WORTH_FILING => index.fixed.push((field.clone(), shelf())),
                 _ => index.unfiled.extend(matchers.iter().map(|(number, _)| number)),
             }
         }
@@ -133,21 +137,29 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
 }
 
 impl Shelf {
-    /// `None` if the regular expressions are too large to compile together.
-    fn new(matchers: &[(usize, &[Clue])]) -> Option<Shelf> {
-        let (mut shelf, mut regexes, mut owners) =
-            (Shelf { nodes: vec![Node::default()], regexes: None }, Vec::new(), Vec::new());
+    /// Matchers whose clues are too large to compile together are candidates for every text.
+    fn new(matchers: &[(usize, &[Clue])]) -> Shelf {
+        let mut shelf = Shelf { nodes: vec![Node::default()], pieces: None, regexes: Vec::new() };
+        let (mut pieces, mut regexes) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for (number, clue) in matchers.iter().flat_map(|(number, clues)| clues.iter().map(|clue| (*number, clue))) {
             match clue {
                 Clue::Beginning(beginning) => shelf.insert(beginning, number),
-                Clue::Regex(regex) => {
-                    regexes.push(regex);
-                    owners.push(number);
-                }
+                Clue::Piece(piece) => pieces.entry(piece).or_default().push(number),
+                Clue::Regex(regex) => regexes.push((regex, number)),
             }
         }
-        shelf.regexes = if regexes.is_empty() { None } else { Some((RegexSet::new(regexes).ok()?, owners)) };
-        Some(shelf)
+        match (!pieces.is_empty()).then(|| AhoCorasick::new(pieces.keys()).ok()).flatten() {
+            Some(finder) => shelf.pieces = Some((finder, pieces.into_values().collect())),
+            None => shelf.nodes[0].matchers.extend(pieces.into_values().flatten()),
+        }
+        for some in regexes.chunks(REGEXES_PER_SET) {
+            let (regexes, owners): (Vec<&String>, Vec<_>) = some.iter().copied().unzip();
+            match RegexSet::new(regexes) {
+                Ok(set) => shelf.regexes.push((set, owners)),
+                Err(_) => shelf.nodes[0].matchers.extend(owners),
+            }
+        }
+        shelf
     }
 
     fn insert(&mut self, beginning: &[u8], matcher: usize) {
@@ -169,7 +181,15 @@ impl Shelf {
             .chain(walk)
             .flat_map(|at| &self.nodes[at].matchers)
             .for_each(|matcher| found.to_mut().push(*matcher));
-        if let Some((set, owners)) = self.regexes.as_ref().filter(|(set, _)| set.is_match(text)) {
+        if let Some((finder, owners)) = &self.pieces {
+            let mut seen = BTreeSet::new();
+            for piece in
+                finder.find_overlapping_iter(text).map(|found| found.pattern()).filter(|piece| seen.insert(*piece))
+            {
+                found.to_mut().extend(&owners[piece]);
+            }
+        }
+        for (set, owners) in self.regexes.iter().filter(|(set, _)| set.is_match(text)) {
             found.to_mut().extend(set.matches(text).iter().map(|at| owners[at]));
         }
     }
@@ -185,7 +205,15 @@ fn every_matcher_that_matches_is_a_candidate() {
 
     use crate::fault::{Protocol, Stage};
     let conditions = [
-        &["path: /a", "path: /a/**", "path: '/*/b'", "path: '**/b'", "path: [/b, { regex: 'a$' }]", "path: '/a b'"][..],
+        &[
+            "path: /a",
+            "path: /a/**",
+            "path: '/*/b'",
+            "path: '**/b'",
+            "path: [/b, { regex: 'a$' }]",
+            "path: '/a b'",
+            "path: ['/*a/**', '/**/b']",
+        ][..],
         &["host: x.test", "host: '*.TEST'", "host: 'x.test:81'", "host: { regex: '^X' }"],
         &["headers: { k: a }", "headers: { k: '*' }", "headers: { j: 'a*b' }", "headers: { host: x.test }"],
         &["query: { q: a b }", "query: { r: '*' }"],

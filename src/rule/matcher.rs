@@ -10,8 +10,9 @@ use ipnet::IpNet;
 
 use super::index::{Clue, Field, octets};
 use super::pattern::{Pattern, Subject};
-use super::{Statuses, Traffic, is_grpc};
+use super::{Statuses, Traffic};
 use crate::fault::{Protocol, Stage};
+use crate::grpc::is_grpc;
 use crate::syntax::{Fields, Mistake, Node, unknown};
 
 /// What can be known where a matcher is applied.
@@ -99,33 +100,27 @@ impl Matcher {
         self.conditions.is_empty() && self.status.is_none() && self.not.is_empty()
     }
 
-    /// For each condition that can be looked up, its field, which must have one of the clues.
+    /// Each way to look it up: a field, which must have one of the clues.
     pub(super) fn clues(&self) -> Vec<(Field, Vec<Clue>)> {
         let text = |text: &str| Clue::Beginning(text.into());
         let whole_bytes =
             |network: &IpNet| Clue::Beginning(octets(network.addr())[..usize::from(network.prefix_len() / 8)].into());
-        let ways = [false, true].into_iter().flat_map(|exactly| self.conditions.iter().map(move |one| (one, exactly)));
-        let clues = ways.filter_map(|(condition, exactly)| {
-            let of = |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.clue(exactly)).collect();
+        let ways = self.conditions.iter().filter_map(|condition| {
             Some(match condition {
-                Condition::Path(paths) | Condition::Grpc(paths) => (Field::Path, of(paths)),
-                Condition::Method(methods) => (Field::Method, methods.iter().map(Method::as_str).map(text).collect()),
-                Condition::Host(hosts) => (Field::Host, of(hosts)),
+                Condition::Path(paths) | Condition::Grpc(paths) => (Field::Path, ways_to_file(paths)),
+                Condition::Method(methods) => {
+                    (Field::Method, vec![methods.iter().map(Method::as_str).map(text).collect()])
+                }
+                Condition::Host(hosts) => (Field::Host, ways_to_file(hosts)),
                 // HTTP/2 does not send it as a header.
                 Condition::Header(HOST, _) => return None,
-                Condition::Header(name, values) => (Field::Header(name.clone()), of(values)),
-                Condition::Query(name, values) => (Field::Query(name.clone()), of(values)),
-                Condition::Client(networks) => (Field::Client, networks.iter().map(whole_bytes).collect()),
-                Condition::Route(names) => (Field::Route, names.iter().map(String::as_str).map(text).collect()),
+                Condition::Header(name, values) => (Field::Header(name.clone()), ways_to_file(values)),
+                Condition::Query(name, values) => (Field::Query(name.clone()), ways_to_file(values)),
+                Condition::Client(networks) => (Field::Client, vec![networks.iter().map(whole_bytes).collect()]),
+                Condition::Route(names) => (Field::Route, vec![names.iter().map(String::as_str).map(text).collect()]),
             })
         });
-        let mut distinct = Vec::new();
-        for clue in clues {
-            if !distinct.contains(&clue) {
-                distinct.push(clue);
-            }
-        }
-        distinct
+        ways.flat_map(|(field, ways)| ways.into_iter().map(move |clues| (field.clone(), clues))).collect()
     }
 
     pub fn matches(&self, traffic: &Traffic) -> bool {
@@ -177,6 +172,13 @@ impl Condition {
             }
         }
     }
+}
+
+/// Each way has one clue of every pattern.
+fn ways_to_file(patterns: &[Pattern]) -> Vec<Vec<Clue>> {
+    let each: Vec<_> = patterns.iter().map(Pattern::clues).collect();
+    let way = |n: usize| each.iter().filter_map(|clues| clues.get(n).or(clues.last())).cloned().collect();
+    (0..each.iter().map(Vec::len).max().unwrap_or(0)).map(way).collect()
 }
 
 /// With its port, and without.

@@ -21,7 +21,7 @@ pub use matcher::{MatchContext, Matcher, read_method};
 use schedule::Schedule;
 use siphasher::sip::SipHasher13;
 pub use statuses::Statuses;
-pub use traffic::{Traffic, is_grpc};
+pub use traffic::Traffic;
 
 use crate::fault::{Fault, Point, Protocol, Stage, Step};
 use crate::syntax::{Fields, Mistake, Node};

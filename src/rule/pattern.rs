@@ -3,12 +3,14 @@
 use std::fmt;
 use std::sync::OnceLock;
 
+use memchr::memmem;
 use regex::bytes::{Regex, RegexBuilder};
 
 use super::index::Clue;
 use crate::syntax::{Mistake, Node};
 
 const MAX_LENGTH: usize = 4_096;
+const MAX_CLUES: usize = 8;
 const MAX_COMPILED_SIZE: usize = 1 << 20;
 
 /// What a pattern is matched against.
@@ -35,9 +37,9 @@ enum Rest {
     Anything,
     /// Nothing, or `/` and anything.
     Subtree,
-    /// Few of a large file's globs ever see their own beginning and ending, so each is compiled only then.
+    /// Few of a large file's globs ever meet a text with all their literal pieces, so each is compiled only then.
     Glob {
-        ending: Box<[u8]>,
+        pieces: Vec<Box<[u8]>>,
         regex: String,
         compiled: OnceLock<Option<Regex>>,
     },
@@ -73,20 +75,27 @@ impl Pattern {
             }
             (Subject::Host | Subject::Text, "*" | "**") => (prefix, Rest::Anything),
             _ => {
-                let ending = wild.rsplit('*').next().unwrap_or_default().as_bytes().into();
+                // `/**` may stand for nothing, slash and all.
+                let plain = glob.replace("/**", "*");
+                let pieces = plain.split('*').skip(1).filter(|piece| !piece.is_empty());
+                let pieces = pieces.map(|piece| piece.as_bytes().into()).collect();
                 let regex = with_flags(&translate(&glob, subject), subject);
-                (prefix.trim_end_matches('/'), Rest::Glob { ending, regex, compiled: OnceLock::new() })
+                (prefix.trim_end_matches('/'), Rest::Glob { pieces, regex, compiled: OnceLock::new() })
             }
         };
         Ok(Pattern { prefix: prefix.as_bytes().into(), rest, written: glob.into() })
     }
 
-    /// A beginning is cheaper to look up, and a regular expression tells more patterns apart.
-    pub fn clue(&self, exactly: bool) -> Clue {
+    /// Every match has each of these. The cheapest to look up comes first.
+    pub fn clues(&self) -> Vec<Clue> {
+        let beginning = Clue::Beginning(self.prefix.to_vec());
         match &self.rest {
-            Rest::Glob { regex, .. } if exactly || self.prefix.is_empty() => Clue::Regex(regex.clone()),
-            Rest::Regex(regex) => Clue::Regex(regex.as_str().to_owned()),
-            _ => Clue::Beginning(self.prefix.to_vec()),
+            Rest::Regex(regex) => vec![Clue::Regex(regex.as_str().to_owned())],
+            Rest::Glob { pieces, .. } if !pieces.is_empty() => {
+                let pieces = pieces.iter().rev().take(MAX_CLUES).map(|piece| Clue::Piece(piece.to_vec()));
+                (!self.prefix.is_empty()).then_some(beginning).into_iter().chain(pieces).collect()
+            }
+            _ => vec![beginning],
         }
     }
 
@@ -96,8 +105,9 @@ impl Pattern {
             Rest::Nothing => rest.is_empty(),
             Rest::Anything => true,
             Rest::Subtree => matches!(rest.first(), None | Some(b'/')),
-            Rest::Glob { ending, regex, compiled } => {
-                rest.ends_with(ending)
+            Rest::Glob { pieces, regex, compiled } => {
+                let skip = |from: usize, piece: &[u8]| Some(from + memmem::find(&rest[from..], piece)? + piece.len());
+                pieces.iter().map(AsRef::as_ref).try_fold(0, skip).is_some()
                     && compiled.get_or_init(|| compile(regex).ok()).iter().any(|glob| glob.is_match(text))
             }
             Rest::Regex(regex) => regex.is_match(text),
@@ -191,6 +201,7 @@ mod tests {
             ("/a/**/z", &["/a/z", "/a/b/c/z"], &["/a/bz"]),
             ("/*/b/**", &["/a/b", "/a/b/c"], &["/a/a/b"]),
             ("*.json", &["/a/b.json"], &["/a/bxjson"]),
+            ("/a*/b/**/c", &["/a/b/c", "/ax/b/y/c"], &["/a/c/b"]),
             ("/**", &["/", "/a/b"], &[]),
         ] {
             let pattern = Pattern::glob(glob, Subject::Path).unwrap();

@@ -2,8 +2,6 @@
 
 use std::net::IpAddr;
 
-use http::HeaderMap;
-use http::header::CONTENT_TYPE;
 use http::request::Parts;
 
 pub struct Traffic<'a> {
@@ -30,10 +28,4 @@ impl<'a> Traffic<'a> {
     pub fn on_route(self, route: &'a str) -> Self {
         Traffic { route, ..self }
     }
-}
-
-/// gRPC-Web is left out: it frames its status differently.
-pub fn is_grpc(headers: &HeaderMap) -> bool {
-    let subtype = headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
-    subtype.is_some_and(|rest| matches!(rest.first(), None | Some(b'+' | b';')))
 }

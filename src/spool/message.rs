@@ -105,10 +105,14 @@ impl State {
         ["waiting", "replying", "delivered", "dead", "dead"][self as usize]
     }
 
-    /// As users see it: "stranded" for one that is on its way to somewhere that the proxy no longer sends to.
+    /// As users see it.
     pub fn shown(self, destination: &str, present: Option<&Destinations>) -> &'static str {
-        let has_moved = present.is_some_and(|present| present.of(self) != destination);
-        if has_moved && !self.is_dead() { "stranded" } else { self.name() }
+        if self.is_stranded(destination, present) { "stranded" } else { self.name() }
+    }
+
+    /// On its way to somewhere that the proxy no longer sends to.
+    pub fn is_stranded(self, destination: &str, present: Option<&Destinations>) -> bool {
+        !self.is_dead() && present.is_some_and(|present| present.of(self) != destination)
     }
 
     pub fn is_dead(self) -> bool {

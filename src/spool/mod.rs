@@ -181,12 +181,12 @@ impl Store {
     pub fn levels(&self, present: Option<&Destinations>) -> Levels {
         let mut levels = Levels::default();
         for group in self.shared.groups.lock().iter() {
-            *match group.state.shown(&group.destination, present) {
-                "waiting" => &mut levels.waiting,
-                "replying" => &mut levels.replying,
-                "stranded" => &mut levels.stranded,
-                "delivered" => &mut levels.delivered,
-                _ => &mut levels.dead,
+            *match group.state {
+                state if state.is_stranded(&group.destination, present) => &mut levels.stranded,
+                State::Waiting => &mut levels.waiting,
+                State::Replying => &mut levels.replying,
+                State::Delivered => &mut levels.delivered,
+                State::Dead | State::DeadReply => &mut levels.dead,
             } += group.count;
             levels.bytes += group.size;
             if matches!(group.state, State::Waiting | State::Replying) {

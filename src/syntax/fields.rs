@@ -8,15 +8,18 @@ pub struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    pub(super) fn new(map: &'a Node, known: &[&str]) -> Result<Self, Mistake> {
+    pub(super) fn new(map: &'a Node, known: &[&str], is_ignored: fn(&str) -> bool) -> Result<Self, Mistake> {
         let mut fields = Fields { map, entries: Vec::new() };
         for (key, value) in map.entries()? {
             let name = key.text()?.trim();
+            if is_ignored(name) {
+                continue;
+            }
             if !known.iter().any(|known| known.eq_ignore_ascii_case(name)) {
                 return Err(key.mistake(match name.split_once(':') {
                     Some((name, value)) => format!("a colon needs a space after it: write `{name}: {value}`"),
                     None if name.starts_with(|c: char| c.is_ascii_digit()) && value.is_null() => {
-                        format!("the comma before `{name}` starts a new key: write decimals with a point")
+                        format!("the comma before `{name}` starts a new key: write decimals with a point, and thousands without a separator")
                     }
                     None => unknown("key", name, known.iter().copied()),
                 }));

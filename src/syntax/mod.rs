@@ -93,6 +93,16 @@ impl Node {
         self.entries().ok()?.iter().find(|(known, _)| known.is_word(key)).map(|(_, value)| value)
     }
 
+    /// The items under `key`, or none.
+    pub fn list_at(&self, key: &str) -> Result<&[Node], Mistake> {
+        self.get(key).map_or(Ok(&[]), Node::list)
+    }
+
+    /// The pairs under `key`, or none.
+    pub fn entries_at(&self, key: &str) -> Result<&[(Node, Node)], Mistake> {
+        self.get(key).map_or(Ok(&[]), Node::entries)
+    }
+
     fn is_word(&self, word: &str) -> bool {
         self.text().is_ok_and(|text| text.trim().eq_ignore_ascii_case(word))
     }
@@ -102,9 +112,30 @@ impl Node {
         &self.source.name
     }
 
-    /// This text as the name of a file, relative to the file in which it stands.
+    /// This text as the name of a file, relative to the file in which it stands, or to `~/`.
     pub fn path(&self) -> Result<PathBuf, Mistake> {
-        Ok(Path::new(self.origin()).parent().unwrap_or(Path::new("")).join(self.text()?.trim()))
+        let name = self.text()?.trim();
+        Ok(match name.strip_prefix("~/").zip(std::env::home_dir()) {
+            Some((name, home)) => home.join(name),
+            None => Path::new(self.origin()).parent().unwrap_or(Path::new("")).join(name),
+        })
+    }
+
+    /// In a list that has spaces after its other commas, the item that follows one without: the `5` of `[1,5, 2]`.
+    pub fn after_decimal_comma(&self) -> Option<&Node> {
+        let is_tight = |pair: &&[Node]| {
+            let digits = pair[0].text().ok().filter(|text| text.bytes().all(|byte| byte.is_ascii_digit()));
+            digits.is_some_and(|digits| {
+                (pair[1].line, pair[1].column) == (pair[0].line, pair[0].column + digits.len() + 1)
+            })
+        };
+        let pairs = || self.list().unwrap_or_default().windows(2);
+        let is_spaced = |pair: &[Node]| {
+            pair[0]
+                .text()
+                .is_ok_and(|text| (pair[1].line, pair[1].column) > (pair[0].line, pair[0].column + text.len() + 1))
+        };
+        pairs().find(is_tight).filter(|_| pairs().any(is_spaced)).map(|pair| &pair[1])
     }
 
     pub fn mistake(&self, message: impl Into<String>) -> Mistake {
@@ -186,7 +217,12 @@ impl Node {
 
     /// A map whose keys are all among `known`.
     pub fn fields(&self, known: &[&str]) -> Result<Fields<'_>, Mistake> {
-        Fields::new(self, known)
+        Fields::new(self, known, |_| false)
+    }
+
+    /// Like [`Node::fields`], for a whole file. A key that begins with `x-` is only a place for anchors.
+    pub fn sections(&self, known: &[&str]) -> Result<Fields<'_>, Mistake> {
+        Fields::new(self, known, |name| name.starts_with("x-"))
     }
 
     /// Like [`Node::fields`], where a single value is short for `{ main: value }`.

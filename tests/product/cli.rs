@@ -115,3 +115,33 @@ fn the_exchange_log_names_the_rules_and_keeps_secrets() {
     let metrics = String::from_utf8(Peer::connect(tarpit.address_at("/metrics")).get("/metrics").body).unwrap();
     assert!(metrics.contains("tarpit_config_info{hash=") && !(metrics + &tarpit.log()).contains("s3cret"));
 }
+
+#[test]
+fn files_as_people_type_them_are_read_or_refused_by_cause() {
+    let check = |text: &str| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        run_to_end(tarpit_command().arg("check").arg(file.path()))
+    };
+    let experiment = "x-slow: &slow { delay: '${t}s' }\nservices: { s: { routes: { /a: [] }, rules: [*slow] } }
+load: { l: { to: s/a, rate: 1/s } }\nphases: [{ name: p, for: 1s }]\n";
+    for (rest, cause) in [
+        ("sweep: { t: [1.5, 2] }", ""),
+        ("sweep: { t: [1,5,20] }", ""),
+        ("sweep: { t: [1,5, 2] }", "decimal comma"),
+        ("sweep: { t: [2, 1,5] }", "decimal comma"),
+        ("sweep: { t: [1] }\nexpect:\n- success: “> 9%”", "curly quotes"),
+    ] {
+        let (status, _, error) = check(&format!("{experiment}{rest}"));
+        assert!((status == 0) == cause.is_empty() && error.contains(cause), "{rest}: {error}");
+    }
+    assert_eq!(check("x-common: &common { upstream: 1 }\nproxies: { p: { <<: *common, listen: 0 } }").0, 0);
+}
+
+#[test]
+fn a_tilde_is_the_home_folder() {
+    let [home, here] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let flags = ["run", "--listen", "0", "--upstream", "1", "--guard", "spool: ~/q", "--", "true"];
+    assert_eq!(run_to_end(tarpit_command().args(flags).env("HOME", home.path()).current_dir(&here)).0, 0);
+    assert!(home.path().join("q").is_dir() && !here.path().join("~").exists());
+}

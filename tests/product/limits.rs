@@ -94,3 +94,17 @@ fn callers_that_trickle_a_head_cannot_lock_out_the_admin_port() {
         assert_eq!(tarpit.call("DELETE", "/api/rules", "").0, 200);
     }
 }
+
+#[test]
+fn a_reload_cannot_take_leased_guards_past_the_limit() {
+    let origin = Origin::http();
+    let guards = |count| many(count, |n| format!(r#"{{ "name": "g{count}-{n}", "timeout": "9s" }}"#));
+    let file = |count| {
+        format!("proxies: {{ p: {{ listen: 0, upstream: '{}', guards: [{}] }} }}", origin.address, guards(count))
+    };
+    let tarpit = Tarpit::with_file(&file(1), &[]);
+    let lease = format!(r#"{{ "for": "1h", "guards": [{}] }}"#, guards(60));
+    assert_eq!(tarpit.call("PUT", "/api/proxies/p/leases/x", &lease).0, 200);
+    assert!(!tarpit.reload(&file(71)) && tarpit.reload(&file(40)));
+    assert_eq!(tarpit.connect().get("/").word(), "200");
+}

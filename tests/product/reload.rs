@@ -23,7 +23,8 @@ fn an_edit_in_place_applies_and_a_bad_one_changes_nothing() {
     assert!(!tarpit.after_reload(|| fs::remove_file(tarpit.path("rules.yaml")).unwrap()));
     assert_eq!(caller.get("/").word(), "202");
     eventually("the cause is logged", || tarpit.log().contains("did you mean `respond`"));
-    assert!(edit(&answering(205)));
+    let is_told = || tarpit.steer(&["status"]).1.contains("was refused");
+    assert!(is_told() && edit(&answering(205)) && !is_told());
     assert!(tarpit.after_reload(|| tarpit.signal(Signal::HUP)));
     assert_eq!(caller.get("/").word(), "205");
 }

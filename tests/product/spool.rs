@@ -243,6 +243,7 @@ fn the_commands_of_the_manual_work() {
     let tarpit = start(&origin, dir.path(), "attempts: 1", "{ respond: 503 }");
     let id = send(&mut tarpit.connect(), "/a", b"");
     tarpit.wait_for("spool_dead_messages", 1);
+    assert!(tarpit.steer(&["status"]).1.contains("ran out of tries or time (1)"));
     for command in include_str!("../../docs/spool.md").lines().filter(|line| line.starts_with("tarpit spool")) {
         let command = command.replace("ID", &id);
         let (status, _, error) = tarpit.steer(&command.split(' ').skip(1).collect::<Vec<_>>());

@@ -214,6 +214,19 @@ def test_retries_that_outlast_the_command_stay_in_their_probe(tmp_path, nginx, s
     assert attempts == {"connect": 2, "first_byte": 2, "reset": 2, "unavailable": 1}, card["text"]
 
 
+def test_a_post_that_is_repeated_only_after_a_timeout_is_repeated(tmp_path, nginx, clients):
+    post = clients["curl"]("--retry", 1, "-m", 0.3, "-d", "x", url="http://PROXY/trailer")
+    card = audit(tmp_path, nginx.http, 3, post)
+    assert (card["repeats_post"], card["attempts"]) == (True, 2), card["text"]
+
+
+def test_another_call_of_the_command_is_not_an_attempt(tmp_path, nginx):
+    script = 'for path in empty small; do curl -qfs -m 0.3 "$TARPIT_PROXY_DEFAULT/$path"; done'
+    card = audit(tmp_path, nginx.http, 2, ["sh", "-c", script])
+    attempts = {probe["name"]: probe["attempts"] for probe in card["probes"]}
+    assert [attempts[name] for name in ("first_byte", "reset", "unavailable")] == [1, 1, 1], card["text"]
+
+
 def test_attempts_that_outlast_the_wait_are_a_lower_bound(tmp_path, nginx, clients):
     card = audit(tmp_path, nginx.http, 2, clients["curl"]("--retry", 5, "-m", 0.3, url="http://PROXY/empty"))
     assert re.search(r"^unavailable +retried +at least 2 ", card["text"], re.MULTILINE) and card["notes"]
@@ -245,6 +258,7 @@ def test_the_table_of_defaults_is_true(defaults, name):
     [
         ("true", "never reached the proxy"),
         ('curl -qfs "$TARPIT_PROXY_DEFAULT/missing"', "exited 22 with no fault armed"),
+        ('curl -qks "https://$TARPIT_PROXY_DEFAULT/"', "add --tls"),
         ("sleep 60", "did not end within 1s"),
     ],
 )

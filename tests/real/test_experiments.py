@@ -85,6 +85,9 @@ def test_an_example_shows_its_effect(name, tmp_path, experiment, report):
     assert len(result["expectations"]) >= text.partition("\nexpect:\n")[2].count("\n") > 0
     assert {check["status"] for check in result["expectations"]} == {"passed"}
     assert "\x1b" not in output
+    if name == "9-real-service":
+        hurt = {found["subject"] for found in result["findings"] if found["kind"] == "healthy_route_hurt"}
+        assert "checkout" not in hurt
 
 
 DRIVEN = """

@@ -10,7 +10,7 @@ use http::{HeaderValue, StatusCode};
 use serde_json::{Value, json};
 
 use super::{Answer, Call, TEXT, empty, json, respond, text, wrong_method};
-use crate::proxy::{Engine, Holder, OpenConnections, Refusal};
+use crate::proxy::{Engine, Leaseholder, OpenConnections, Refusal};
 
 const VERSION: &str = "2.12.0";
 const ROOTS: [&str; 4] = ["proxies", "populate", "reset", "version"];
@@ -48,7 +48,7 @@ async fn route(engine: &Engine, call: &Call) -> Outcome {
         (["reset"], "POST") => {
             for proxy in engine.proxies().iter() {
                 engine.set_listening(&proxy.name, true, source).await?;
-                engine.end_leases(&proxy.name, |holder| matches!(holder, Holder::Toxic(_)), source).await?;
+                engine.end_leases(&proxy.name, |holder| matches!(holder, Leaseholder::Toxic(_)), source).await?;
             }
             done
         }
@@ -78,7 +78,8 @@ async fn route(engine: &Engine, call: &Call) -> Outcome {
             json(ok, toxics::update(engine, proxy, name, call, source).await?)
         }
         (["proxies", proxy, "toxics", name], "DELETE") => {
-            let ended = engine.end_leases(proxy, |holder| *holder == Holder::Toxic(name.to_string()), source).await?;
+            let ended =
+                engine.end_leases(proxy, |holder| *holder == Leaseholder::Toxic(name.to_string()), source).await?;
             ended.map(|_| done).ok_or_else(toxics::not_found)?
         }
         (["proxies", _] | ["proxies", _, "toxics", _], _) => wrong_method("GET, POST, PATCH, DELETE"),

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::Failure;
 use super::body::{self, Object};
 use crate::admin::Call;
-use crate::proxy::{Engine, Holder, ProxyStatus, Terms};
+use crate::proxy::{Engine, Leaseholder, ProxyStatus, Terms};
 use crate::rule::Rule;
 use crate::syntax::Node;
 use crate::units::MAX_DURATION;
@@ -37,7 +37,7 @@ pub struct Toxic {
 
 /// Upstream first, and then in the order of their making.
 pub fn all(proxy: &ProxyStatus) -> Vec<Toxic> {
-    let notes = proxy.notes.iter().filter(|(holder, _)| matches!(holder, Holder::Toxic(_)));
+    let notes = proxy.notes.iter().filter(|(holder, _)| matches!(holder, Leaseholder::Toxic(_)));
     let mut toxics: Vec<_> = notes.filter_map(|(_, note)| Toxic::deserialize(note).ok()).collect();
     toxics.sort_by_key(|toxic| !toxic.is_upstream());
     toxics
@@ -102,7 +102,7 @@ impl Toxic {
             rules.push(rule.named(&self.name));
         }
         let terms = Terms {
-            holder: Holder::Toxic(self.name.clone()),
+            holder: Leaseholder::Toxic(self.name.clone()),
             rules,
             guards: Vec::new(),
             length: None,

@@ -41,8 +41,8 @@ impl Audit<'_> {
         let mut card = Card::default();
         if shape.calls > 1 && shape.tcp.is_none() {
             card.notes.push(format!(
-                "The command made {} calls when healthy. The figures are about the first, and any that it makes in \
-                 spite of a failure count as attempts.",
+                "The command made {} calls when healthy. The figures are about the first, but a later one may count \
+                 as an attempt where tarpit cannot tell them apart.",
                 shape.calls
             ));
         }

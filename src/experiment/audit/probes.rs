@@ -7,7 +7,7 @@ use http::Method;
 
 use super::stage::Run;
 use crate::net::{self, Phase};
-use crate::proxy::Event;
+use crate::proxy::{Event, Traced};
 use crate::report::{Answer, Card, Question};
 use crate::units::Time;
 
@@ -23,6 +23,8 @@ pub struct Shape {
     pub calls: usize,
     pub tcp: Option<Turn>,
     method: Option<Method>,
+    /// The method and path of each HTTP call, in order.
+    targets: Vec<(Option<Method>, Option<String>)>,
     is_grpc: bool,
     has_handshake: bool,
     /// TLS that the proxy only relays, and so cannot see into.
@@ -58,6 +60,7 @@ impl Shape {
             calls: 0,
             tcp: None,
             method: None,
+            targets: Vec::new(),
             is_grpc: false,
             has_handshake: ends_tls,
             is_opaque: false,
@@ -74,6 +77,7 @@ impl Shape {
                         (shape.method, shape.is_grpc, shape.answer) = (traced.method.clone(), *is_grpc, traced.body);
                     }
                     shape.calls += 1;
+                    shape.targets.push((traced.method.clone(), traced.path.clone()));
                 }
                 Event::Sent { bytes, begins_tls } => {
                     shape.is_opaque |= begins_tls;
@@ -94,6 +98,11 @@ impl Shape {
             (shape.calls, shape.tcp, shape.answer) = (connections.len(), Some(turn), turn.received);
         }
         shape
+    }
+
+    /// Whether a healthy command makes this call too, beside the one that is audited.
+    pub fn is_other_call(&self, call: &Traced) -> bool {
+        self.targets.iter().position(|(method, path)| (method, path) == (&call.method, &call.path)) > Some(0)
     }
 
     /// `card` has the answers so far. An error says why the question does not apply.

@@ -30,9 +30,24 @@ pub fn read(run: &Run, plan: Plan, shape: &Shape, card: &Card) -> Probe {
     let attempts = match plan.watch {
         Some(_) => run.sockets.iter().map(|(began, left)| Attempt::until(*began, *left)).collect(),
         None if shape.tcp.is_some() || question == Question::Handshake => connections(run, question),
-        None => exchanges(run, question, first_byte),
+        None => exchanges(run, shape, question, first_byte),
     };
     let count = if shape.tcp.is_some() { attempts.len().div_ceil(shape.calls) } else { attempts.len() };
+    // A reply that never comes is lost too, and a caller may repeat only after that.
+    let after_a_wait = card.probes.iter().find(|probe| probe.question == Question::FirstByte && probe.attempts > 1);
+    if let Some(Probe { rule, attempts, is_cut_off, backoff, .. }) =
+        after_a_wait.filter(|_| question == Question::LostReply && count < 2)
+    {
+        let (rule, backoff) = (rule.clone(), backoff.clone());
+        return Probe {
+            question,
+            rule,
+            answer: Answer::Flag(true),
+            attempts: *attempts,
+            is_cut_off: *is_cut_off,
+            backoff,
+        };
+    }
     let timer = attempts.iter().find_map(|attempt| attempt.timer).filter(|timer| *timer < plan.lasts);
     // A drip that has run its course ends like a timer, but in success.
     let timer = timer.filter(|timer| run.status != Some(0) || *timer < plan.lasts.mul_f64(0.95));
@@ -85,11 +100,12 @@ impl Attempt {
 }
 
 /// HTTP requests. One that is still open at the end has left no trace but its connection.
-fn exchanges(run: &Run, question: Question, first_byte: Option<Duration>) -> Vec<Attempt> {
+fn exchanges(run: &Run, shape: &Shape, question: Question, first_byte: Option<Duration>) -> Vec<Attempt> {
     let (mut attempts, mut unused) = (Vec::new(), HashMap::new());
     for Trace { peer, at, event, .. } in &run.traces {
         match event {
             Event::Connected => drop(unused.insert(peer, *at)),
+            Event::Ended { traced, .. } if shape.is_other_call(traced) => drop(unused.remove(peer)),
             Event::Ended { began, outcome, traced, .. } => {
                 // A timer starts before its connection is made, unless that was made ahead of time.
                 let began = unused.remove(peer).filter(|connected| *began - *connected < AT_ONCE * 2).unwrap_or(*began);

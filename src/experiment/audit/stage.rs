@@ -78,6 +78,10 @@ impl<'a> Stage<'a> {
             _ if !is_served && outcomes().any(|outcome| outcome == Outcome::UpstreamError) => {
                 format!("got no answer with no fault armed, because the upstream {upstream} failed")
             }
+            (_, Some(status @ 1..)) if outcomes().next().is_none() => format!(
+                "connected, but made no call that tarpit understood, and exited {status}: if it speaks TLS add --tls, \
+                 and if it does not speak HTTP write `--upstream tcp://HOST:PORT`"
+            ),
             (_, Some(status @ 1..)) => format!("exited {status} with no fault armed, so faults can prove nothing"),
             _ if outcomes().next().is_none() => "connected to the proxy, but made no call".into(),
             (Some(first), _) => {

@@ -53,7 +53,7 @@ impl Remote {
 impl Orders {
     /// Only a sidecar knows its protocol and routes, so here it is enough that the rules would suit some proxy.
     pub fn read(node: &Node) -> Result<Orders, Mistake> {
-        let list = |key| node.get(key).map_or(Ok(&[][..]), Node::list);
+        let list = |key| node.list_at(key);
         let (rule_nodes, guard_nodes) = (list("rules")?, list("guards")?);
         let read = |protocol| {
             let context = MatchContext { protocol, stage: Stage::Request, routes: None };

@@ -64,7 +64,11 @@ impl Station {
                 }
                 Phase::Before(lead) => {
                     // "N bytes, then stop" must not depend on a further byte arriving.
-                    let stops = matches!(self.firing.fault.step, Step::Hang(_) | Step::End { .. });
+                    let stops = match self.firing.fault.step {
+                        Step::Hang(_) | Step::End { .. } => true,
+                        Step::Shift(_) | Step::Pace(_) | Step::Flip(_) | Step::Lose(_) => false,
+                        Step::Occupy { .. } | Step::Outage(_) => false,
+                    };
                     let is_at_point = stops && lead.has_just_ended() && !input.is_spent();
                     if !is_at_point && !self.firing.fault.acts_on_idle_connections() {
                         let (passes, rest) = lead.split(ready!(input.poll_item(cx)));

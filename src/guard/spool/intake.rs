@@ -11,13 +11,13 @@ use serde_json::json;
 
 use super::Spool;
 use crate::fault::{Body, Break, Item, Reply, Source};
-use crate::guard::{Next, Outcome, Posted};
+use crate::guard::{Answered, Next, Posted, Waiter};
 use crate::net::buffer::{self, Charge};
 use crate::spool::{Content, Head, Id, Line, State};
 use crate::units::Size;
 
 /// On the proxy's own listener, followed by a message's id.
-pub const PATH: &str = "/_tarpit/spool/";
+const PATH: &str = "/_tarpit/spool/";
 pub const MESSAGE_ID: HeaderName = HeaderName::from_static("x-tarpit-message-id");
 const STATE: HeaderName = HeaderName::from_static("x-tarpit-message-state");
 
@@ -50,6 +50,21 @@ pub async fn read_body(
     }
 }
 
+/// The first spool among `guards`, if this asks for a reply.
+pub fn spool_asked<'a>(guards: &'a [Arc<Posted>], head: &Parts) -> Option<&'a Arc<Posted>> {
+    head.uri.path().starts_with(PATH).then(|| guards.iter().find(|posted| posted.guard.spool().is_some()))?
+}
+
+/// Answers such a request, past every guard and fault. `first` speaks for all, if none has the message.
+pub async fn fetch_reply(guards: &[Arc<Posted>], first: &Posted, head: &Parts) -> Break {
+    for (posted, spool) in guards.iter().filter_map(|posted| Some((posted, posted.guard.spool()?))) {
+        if let Some(reply) = spool.fetch(head).await {
+            return posted.answer(reply);
+        }
+    }
+    first.answer(Reply::plain(StatusCode::NOT_FOUND, None, "there is no such message, or it has expired"))
+}
+
 impl Spool {
     pub(in crate::guard) async fn call(
         &self,
@@ -57,7 +72,7 @@ impl Spool {
         next: impl Next,
         head: Box<Parts>,
         mut body: Body,
-    ) -> Outcome {
+    ) -> Answered {
         let too_large = || {
             let why = format!("the body is over the spool's `max_body` of {}", Size(self.max_body));
             posted.refuse_with(Reply::plain(StatusCode::PAYLOAD_TOO_LARGE, None, &why))
@@ -68,9 +83,9 @@ impl Spool {
             return Err(too_large());
         }
         if head.headers.contains_key(EXPECT) && !body.is_end() {
-            next.ask_for_body();
+            next.waiter().ask_for_body();
         }
-        let ((client, upstream), mut charge) = (next.ends(), Charge::default());
+        let ((client, upstream), mut charge) = (next.waiter().ends(), Charge::default());
         let body = read_body(&mut body, self.max_body, &mut charge, true).await.map_err(|unread| match unread {
             Unread::TooLarge => too_large(),
             Unread::NoRoom => unavailable("the spool has no memory left for the body: see --max-buffer"),
@@ -85,8 +100,9 @@ impl Spool {
             (head.method.to_string(), head.uri.to_string(), head.version == Version::HTTP_2);
         let content =
             Content { head: Head::new(Line::Request { method, target, is_http2, client }, &head.headers), body };
-        let store = self.store.get().filter(|_| next.has_spool_in(&self.dir));
-        let (store, _queued) = (store.ok_or_else(|| unavailable("the spool has been removed"))?, next.queued());
+        let store = self.store.get().filter(|_| next.waiter().has_spool_in(&self.dir));
+        let (store, _queued) =
+            (store.ok_or_else(|| unavailable("the spool has been removed"))?, next.waiter().queued());
         match store.add(upstream, request, (content, charge), self.max_size).await {
             Ok(Some(id)) => {
                 posted.meter.count("stored");
@@ -98,7 +114,7 @@ impl Spool {
     }
 
     /// The answer to a request for [`PATH`]. `None` if this spool has no such message.
-    pub(in crate::guard) async fn fetch(&self, head: &Parts) -> Option<Arc<Reply>> {
+    async fn fetch(&self, head: &Parts) -> Option<Arc<Reply>> {
         if !matches!(head.method, Method::GET | Method::HEAD) {
             let headers = HeaderMap::from_iter([(ALLOW, HeaderValue::from_static("GET, HEAD"))]);
             return Some(Arc::new(Reply { status: Some(StatusCode::METHOD_NOT_ALLOWED), headers, ..Reply::default() }));

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::Uri;
-pub use intake::{MESSAGE_ID, PATH, Unread, read_body};
+pub use intake::{MESSAGE_ID, Unread, fetch_reply, read_body, spool_asked};
 
 use crate::net::Endpoint;
 use crate::net::tls::{Trust, UpstreamTls};
@@ -65,7 +65,11 @@ impl Spool {
         let fields = node.fields_or_short("dir", &KEYS)?;
         let at_most = |limit: u64, shown: String| {
             move |value| {
-                if (1..=limit).contains(&value) { Ok(value) } else { Err(format!("this takes from 1 to {shown}")) }
+                if (1..=limit).contains(&value) {
+                    Ok(value)
+                } else {
+                    Err(format!("this must be above zero, and at most {shown}"))
+                }
             }
         };
         let seconds = |key, default| Ok(fields.read(key, units::period)?.unwrap_or(Duration::from_secs_f64(default)));

@@ -1,32 +1,18 @@
 //! Changes made while running. Each resolves only once it is in force, and is logged with its `source`.
 
 use std::collections::HashSet;
-use std::fmt;
 use std::sync::{Arc, Weak};
 
 use tokio::sync::watch;
 
-use super::lease::{Holder, Lease, Terms};
-use super::running::Running;
+use super::lease::{Lease, Leaseholder, Terms};
+use super::running::{Running, names};
 use super::status::Readings;
-use super::{Engine, State};
+use super::{Engine, Refusal, State};
 use crate::config::{MAX_PROXIES, ProxyConfig};
 use crate::guard::{MAX_GUARDS, Posted};
 use crate::net::Instant;
 use crate::rule::{MAX_RULES, RuleSet};
-use crate::syntax::unknown;
-
-/// Why a change was not made. Nothing has changed.
-#[derive(Debug)]
-pub enum Refusal {
-    Invalid(String),
-    NotFound(String),
-    Conflict(String),
-    CannotListen(String),
-    /// A spool's disk did.
-    Failed(String),
-    Stopping,
-}
 
 /// What becomes of a proxy's open connections when it is replaced or removed.
 #[derive(Clone, Copy, PartialEq)]
@@ -106,13 +92,13 @@ impl Engine {
             return Err(Refusal::Conflict("someone has cleared this lease".into()));
         }
         check_room(running, &terms)?;
-        if let Holder::Rule(name) = &terms.holder {
+        if let Leaseholder::Rule(name) = &terms.holder {
             running.clear(|known| known == name);
         }
 
         let place = running.leases.iter().position(|lease| lease.holder == terms.holder);
         let old = place.map(|place| running.leases.remove(place));
-        let kept = old.as_ref().filter(|old| matches!(old.holder, Holder::Client(_)));
+        let kept = old.as_ref().filter(|old| matches!(old.holder, Leaseholder::Client(_)));
         let lease = self.lease(proxy, terms, kept, seed, source);
         let readings = self.readings(running, old.iter().chain([&lease]));
         running.leases.insert(place.unwrap_or(running.leases.len()), lease);
@@ -147,7 +133,7 @@ impl Engine {
     pub async fn end_leases(
         &self,
         proxy: &str,
-        is_chosen: impl Fn(&Holder) -> bool,
+        is_chosen: impl Fn(&Leaseholder) -> bool,
         source: &str,
     ) -> Result<Option<Readings>, Refusal> {
         let mut state = self.lock_for_change().await?;
@@ -167,14 +153,7 @@ impl Engine {
     ) -> Result<Vec<(String, Arc<str>)>, Refusal> {
         let mut state = self.lock_for_change().await?;
         if let Some((running, rule)) = proxy.map(|proxy| state.running(proxy)).transpose()?.zip(rule) {
-            let rules = running.proxy.setup().rules.clone();
-            if rules.all().iter().all(|armed| &*armed.rule.name != rule) {
-                return Err(Refusal::NotFound(unknown(
-                    "rule",
-                    rule,
-                    rules.all().iter().map(|armed| &*armed.rule.name),
-                )));
-            }
+            running.proxy.setup().rules.named(rule).map_err(Refusal::NotFound)?;
         }
         let mut lifted = Vec::new();
         for (name, running) in state.by_name.iter_mut().filter(|(name, _)| proxy.is_none_or(|proxy| proxy == *name)) {
@@ -223,9 +202,11 @@ pub(super) async fn end_leases(engine: Weak<Engine>, mut next_expiry: watch::Rec
 /// Only a single rule, which someone has put by name, may take the place of another.
 fn check_room(running: &Running, terms: &Terms) -> Result<(), Refusal> {
     let others = || running.leases.iter().filter(|lease| lease.holder != terms.holder);
-    let is_taken = |name: &str| running.has_own_rule(name) || others().any(|lease| lease.has_rule(name));
-    if let Some(rule) = terms.rules.iter().find(|rule| !matches!(terms.holder, Holder::Rule(_)) && is_taken(&rule.name))
-    {
+    let taken: HashSet<_> = match terms.holder {
+        Leaseholder::Rule(_) => HashSet::new(),
+        _ => names(running.own_rules.iter().chain(others().flat_map(|lease| &lease.rules))),
+    };
+    if let Some(rule) = terms.rules.iter().find(|rule| taken.contains(&*rule.name)) {
         return Err(Refusal::Conflict(format!("the proxy already has a rule named `{}`", rule.name)));
     }
     let (setup, own) = (running.proxy.setup(), running.leases.iter().find(|lease| lease.holder == terms.holder));
@@ -234,10 +215,12 @@ fn check_room(running: &Running, terms: &Terms) -> Result<(), Refusal> {
     check_counts(rules.max(others().count()), guards)
 }
 
-fn check_counts(rules: usize, guards: usize) -> Result<(), Refusal> {
+pub(super) fn check_counts(rules: usize, guards: usize) -> Result<(), Refusal> {
     match rules <= MAX_RULES && guards <= MAX_GUARDS {
         true => Ok(()),
-        false => Err(Refusal::Conflict(format!("a proxy takes at most {MAX_RULES} rules and {MAX_GUARDS} guards"))),
+        false => Err(Refusal::Conflict(format!(
+            "a proxy takes at most {MAX_RULES} rules and {MAX_GUARDS} guards, with those added while running"
+        ))),
     }
 }
 
@@ -249,24 +232,3 @@ impl State {
         self.by_name.get_mut(name).ok_or(Refusal::Stopping)
     }
 }
-
-impl Refusal {
-    pub(super) fn no_proxy<'a>(name: &str, known: impl Iterator<Item = &'a str> + Clone) -> Refusal {
-        Refusal::NotFound(unknown("proxy", name, known))
-    }
-}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Refusal::Invalid(why)
-            | Refusal::NotFound(why)
-            | Refusal::Conflict(why)
-            | Refusal::CannotListen(why)
-            | Refusal::Failed(why) => why,
-            Refusal::Stopping => "tarpit is shutting down",
-        })
-    }
-}
-
-impl std::error::Error for Refusal {}

@@ -9,7 +9,7 @@ use crate::rule::{Armed, Rule};
 
 /// Whose a lease is.
 #[derive(Clone, PartialEq)]
-pub enum Holder {
+pub enum Leaseholder {
     /// One rule's own. Putting it again starts the rule afresh.
     Rule(String),
     /// A client that steers a whole set, and repeats itself to renew it.
@@ -18,7 +18,7 @@ pub enum Holder {
 }
 
 pub struct Terms {
-    pub holder: Holder,
+    pub holder: Leaseholder,
     pub rules: Vec<Rule>,
     pub guards: Vec<Guard>,
     /// `None` is forever.
@@ -28,7 +28,7 @@ pub struct Terms {
 }
 
 pub struct Lease {
-    pub holder: Holder,
+    pub holder: Leaseholder,
     pub rules: Vec<Arc<Armed>>,
     pub guards: Arc<[Arc<Posted>]>,
     pub expires: Option<Instant>,
@@ -41,7 +41,7 @@ pub struct Lease {
 impl Terms {
     pub fn for_rule(rule: Rule, length: Option<Duration>) -> Terms {
         Terms {
-            holder: Holder::Rule(rule.name.to_string()),
+            holder: Leaseholder::Rule(rule.name.to_string()),
             rules: vec![rule],
             guards: Vec::new(),
             length,
@@ -58,6 +58,6 @@ impl Lease {
     /// Returns whether it has to be remembered.
     pub fn revoke(&mut self) -> bool {
         (self.rules, self.guards, self.is_revoked) = (Vec::new(), Arc::default(), true);
-        matches!(self.holder, Holder::Client(_))
+        matches!(self.holder, Leaseholder::Client(_))
     }
 }

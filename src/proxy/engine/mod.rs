@@ -4,6 +4,7 @@ mod certificates;
 mod control;
 mod doors;
 mod lease;
+mod refusal;
 mod running;
 mod spools;
 mod status;
@@ -16,8 +17,9 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use certificates::Certificates;
-pub use control::{OpenConnections, Refusal};
-pub use lease::{Holder, Terms};
+pub use control::OpenConnections;
+pub use lease::{Leaseholder, Terms};
+pub use refusal::Refusal;
 use running::Running;
 pub use spools::SpoolInUse;
 pub use status::{ProxyStatus, Readings, RuleStatus};
@@ -196,6 +198,9 @@ impl Engine {
         source: &str,
     ) -> Result<(), Refusal> {
         replaced.extend(wanted.iter().map(|proxy| proxy.name.clone()));
+        for config in &wanted {
+            state.by_name.get(&config.name).map(|running| running.check_room_for(config)).transpose()?;
+        }
         let tls: Vec<_> = wanted
             .iter()
             .map(|proxy| self.certificates.for_listener(proxy))

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use tokio_util::sync::DropGuard;
 
-use super::Engine;
 use super::certificates::ServerTls;
+use super::control::check_counts;
 use super::lease::Lease;
+use super::{Engine, Refusal};
 use crate::config::ProxyConfig;
 use crate::fault::{Outage, Step};
 use crate::guard::Posted;
@@ -29,7 +30,7 @@ pub struct Running {
     pub listen: SocketAddr,
     /// `None` while it does not listen.
     pub door: Option<Arc<Door>>,
-    own_rules: Vec<Arc<Armed>>,
+    pub own_rules: Vec<Arc<Armed>>,
     own_guards: Arc<[Arc<Posted>]>,
     /// The names of own rules that stay lifted until the text with the hash `text` is edited.
     cleared: HashSet<Arc<str>>,
@@ -102,9 +103,8 @@ impl Running {
             self.cleared.clear();
         }
         let mut rules = config.rules;
-        rules.retain(|rule| {
-            !self.cleared.contains(&rule.name) && !self.leases.iter().any(|lease| lease.has_rule(&rule.name))
-        });
+        let leased = self.leased_names();
+        rules.retain(|rule| !self.cleared.contains(&rule.name) && !leased.contains(&*rule.name));
         self.own_rules = RuleSet::arm(rules, &self.own_rules, name, seed, &engine.metrics);
         self.own_guards = Posted::all(config.guards, &self.own_guards, name, &engine.metrics);
         (self.listen, self.door) = (config.listen, door);
@@ -145,8 +145,15 @@ impl Running {
         self.proxy.setup().rules.all().iter().any(|armed| armed.since() >= time)
     }
 
-    pub fn has_own_rule(&self, name: &str) -> bool {
-        self.own_rules.iter().any(|armed| &*armed.rule.name == name)
+    /// Its leases stay when it is configured anew, and the limits hold for the sum.
+    pub fn check_room_for(&self, config: &ProxyConfig) -> Result<(), Refusal> {
+        let leased = self.leased_names();
+        let rules = leased.len() + config.rules.iter().filter(|rule| !leased.contains(&*rule.name)).count();
+        check_counts(rules, config.guards.len() + self.leases.iter().map(|lease| lease.guards.len()).sum::<usize>())
+    }
+
+    fn leased_names(&self) -> HashSet<&str> {
+        names(self.leases.iter().flat_map(|lease| &lease.rules))
     }
 
     /// Takes out the rules of chosen names, with whatever else their leases hold. Call [`Running::refresh`] next.
@@ -208,6 +215,10 @@ impl Running {
             tracing::info!(proxy, guard = &*posted.guard.name, source, "guarding: {}", posted.guard)
         });
     }
+}
+
+pub fn names<'a>(rules: impl Iterator<Item = &'a Arc<Armed>>) -> HashSet<&'a str> {
+    rules.map(|armed| &*armed.rule.name).collect()
 }
 
 /// What has come, and what has gone.

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::lease::{Holder, Lease};
+use super::lease::{Lease, Leaseholder};
 use super::running::Running;
 use super::{Engine, Refusal};
 use crate::metrics::Outcome;
@@ -40,7 +40,7 @@ pub struct ProxyStatus {
     pub guards: Vec<GuardStatus>,
     /// Each lease's holder and note.
     #[serde(skip)]
-    pub notes: Vec<(Holder, Value)>,
+    pub notes: Vec<(Leaseholder, Value)>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -91,6 +91,25 @@ impl RuleStatus {
     /// The keys that are not the rule's own.
     pub const READ_ONLY: [&str; 7] =
         ["description", "source", "armed", "matched", "fired", "active", "expires_in_seconds"];
+
+    fn of(armed: &Armed, lease: Option<&Lease>, running: &Running) -> RuleStatus {
+        let (switch, now) = (&armed.switch, Instant::now());
+        let mut written: Map<_, _> = serde_json::from_str(&armed.rule.written).unwrap_or_default();
+        // An experiment sends its rules with their variables filled in, and those may be secret.
+        let is_private = lease.is_some_and(|lease| matches!(lease.holder, Leaseholder::Client(_)));
+        written.retain(|key, _| !is_private && !key.eq_ignore_ascii_case("name"));
+        RuleStatus {
+            name: armed.rule.name.to_string(),
+            written,
+            description: armed.rule.to_string(),
+            source: lease.map_or(&running.source, |lease| &lease.source).to_string(),
+            armed: armed.is_open(now),
+            matched: armed.matched(),
+            fired: switch.fired(),
+            active: switch.active(),
+            expires_in_seconds: lease.and_then(|lease| lease.expires).map(|at| (at - now).as_millis() as f64 / 1e3),
+        }
+    }
 }
 
 impl Engine {
@@ -102,31 +121,20 @@ impl Engine {
         Ok(self.describe(self.state.lock().await.running(proxy)?))
     }
 
+    pub async fn status_of_rule(&self, proxy: &str, name: &str) -> Result<RuleStatus, Refusal> {
+        let mut state = self.state.lock().await;
+        let running = state.running(proxy)?;
+        let lease = running.leases.iter().find(|lease| lease.has_rule(name));
+        Ok(RuleStatus::of(running.proxy.setup().rules.named(name).map_err(Refusal::NotFound)?, lease, running))
+    }
+
     fn describe(&self, running: &Running) -> ProxyStatus {
-        let (proxy, setup, now) = (&running.proxy, running.proxy.setup(), Instant::now());
+        let (proxy, setup) = (&running.proxy, running.proxy.setup());
         let leases: HashMap<_, _> = running
             .leases
             .iter()
             .flat_map(|lease| lease.rules.iter().map(move |armed| (Arc::as_ptr(armed), lease)))
             .collect();
-        let rule = |armed: &Arc<Armed>| {
-            let (lease, switch) = (leases.get(&Arc::as_ptr(armed)), &armed.switch);
-            let mut written: Map<_, _> = serde_json::from_str(&armed.rule.written).unwrap_or_default();
-            // An experiment sends its rules with their variables filled in, and those may be secret.
-            let is_private = lease.is_some_and(|lease| matches!(lease.holder, Holder::Client(_)));
-            written.retain(|key, _| !is_private && !key.eq_ignore_ascii_case("name"));
-            RuleStatus {
-                name: armed.rule.name.to_string(),
-                written,
-                description: armed.rule.to_string(),
-                source: lease.map_or(&running.source, |lease| &lease.source).to_string(),
-                armed: armed.is_open(now),
-                matched: armed.matched(),
-                fired: switch.fired(),
-                active: switch.active(),
-                expires_in_seconds: lease.and_then(|lease| lease.expires).map(|at| (at - now).as_millis() as f64 / 1e3),
-            }
-        };
         let totals = self.metrics.totals(&proxy.name);
         let guards = setup.guards.iter().map(|posted| GuardStatus {
             name: posted.guard.name.to_string(),
@@ -148,7 +156,12 @@ impl Engine {
             requests: Outcome::ALL
                 .map(|outcome| (outcome.label().to_owned(), totals.by_outcome.get(&outcome).copied().unwrap_or(0)))
                 .into(),
-            rules: setup.rules.all().iter().map(rule).collect(),
+            rules: setup
+                .rules
+                .all()
+                .iter()
+                .map(|armed| RuleStatus::of(armed, leases.get(&Arc::as_ptr(armed)).copied(), running))
+                .collect(),
             guards: guards.collect(),
             notes: running.leases.iter().map(|lease| (lease.holder.clone(), lease.note.clone())).collect(),
         }
@@ -156,7 +169,7 @@ impl Engine {
 
     pub(super) fn readings<'a>(&self, running: &Running, leases: impl IntoIterator<Item = &'a Lease>) -> Readings {
         let mut readings = Readings { instance: self.instance, ..Readings::default() };
-        for lease in leases.into_iter().filter(|lease| matches!(lease.holder, Holder::Client(_))) {
+        for lease in leases.into_iter().filter(|lease| matches!(lease.holder, Leaseholder::Client(_))) {
             readings
                 .fired
                 .extend(lease.rules.iter().map(|armed| (armed.rule.name.to_string(), armed.switch.meter.fired.get())));

@@ -3,21 +3,18 @@
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE, DATE};
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
-use jiff::fmt::rfc2822::DateTimePrinter;
+use http::{Method, Response, StatusCode};
 
 use super::attempt::Attempts;
 use super::upstreams::Upstreams;
-use super::{Interim, translate};
-use crate::fault::{Blame, Body, Break, Ending, Item, Lane, Reply, Source};
+use super::{Interim, own, translate};
+use crate::fault::{Blame, Body, Break, Ending, Item, Lane, Source};
+use crate::grpc;
 use crate::metrics::{Code, Outcome};
 use crate::net::Instant;
 use crate::proxy::exchange::{Open, outcome_of};
 use crate::rule::Traffic;
-
-const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 
 /// The body for the caller. The exchange is in flight until this is dropped.
 pub struct Answer {
@@ -49,7 +46,7 @@ pub async fn answer(
     let (mut response, outcome) = match result {
         Ok(response) => (response, Outcome::Forwarded),
         Err(Break { ending: Ending::Respond(reply), blame }) => {
-            (own_answer(&reply, &blame, open.is_grpc), outcome_of(&blame))
+            (own::response(&reply, &blame, open.is_grpc), outcome_of(&blame))
         }
         Err(broken) => {
             open.settle(outcome_of(&broken.blame));
@@ -63,7 +60,9 @@ pub async fn answer(
         open.settle(outcome);
     }
     open.code.set(match open.is_grpc {
-        true => grpc_code(response.headers()).unwrap_or_else(|| grpc_code_for(response.status())),
+        true => {
+            grpc::status_in(response.headers()).or(grpc::status_for(response.status())).map_or(Code::None, Code::Grpc)
+        }
         false => Code::Http(response.status().as_u16()),
     });
     Ok(response.map(|body| Answer { body, open, outcome }))
@@ -96,7 +95,7 @@ impl Source for Answer {
                 if self.open.is_grpc && reply.grpc_status.is_some() =>
             {
                 self.outcome = outcome_of(&blame);
-                Item::Trailers(Box::new(own_headers(&reply, &blame, true)))
+                Item::Trailers(Box::new(own::headers(&reply, &blame, true)))
             }
             item => item,
         };
@@ -105,7 +104,9 @@ impl Source for Answer {
             Item::Broken(broken) => self.open.settle(outcome_of(&broken.blame)),
             Item::End => self.open.settle(self.outcome),
             Item::Trailers(trailers) => {
-                self.open.code.update(|code| grpc_code(trailers).filter(|_| self.open.is_grpc).unwrap_or(code));
+                self.open
+                    .code
+                    .update(|code| grpc::status_in(trailers).filter(|_| self.open.is_grpc).map_or(code, Code::Grpc));
                 self.open.settle(self.outcome);
             }
         }
@@ -128,71 +129,5 @@ impl Drop for Answer {
         if self.body.is_end() || self.body.is_spent() || left_a_stream {
             self.open.settle(self.outcome);
         }
-    }
-}
-
-fn own_answer(reply: &Reply, blame: &Blame, is_grpc: bool) -> Response<Body> {
-    let mut headers = own_headers(reply, blame, is_grpc);
-    let (status, body) = match reply.status {
-        Some(status) if !is_grpc || reply.grpc_status.is_none() => {
-            if !matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED) {
-                headers.insert(CONTENT_LENGTH, reply.body.len().into());
-            }
-            if !reply.body.is_empty() {
-                headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("text/plain; charset=utf-8"));
-            }
-            (status, Body::full(reply.body.clone()))
-        }
-        _ => {
-            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-            (StatusCode::OK, Body::default())
-        }
-    };
-    let now = DateTimePrinter::new().timestamp_to_rfc9110_string(&jiff::Timestamp::now());
-    let _ = now.ok().and_then(|now| now.try_into().ok()).map(|now| headers.entry(DATE).or_insert(now));
-    let mut response = Response::new(body);
-    (*response.status_mut(), *response.headers_mut()) = (status, headers);
-    response
-}
-
-/// An answer that tarpit made says so.
-fn own_headers(reply: &Reply, blame: &Blame, is_grpc: bool) -> HeaderMap {
-    let mut headers = reply.headers.clone();
-    let (name, author) = match blame {
-        Blame::Rule(rule) => ("x-tarpit-fault", &**rule),
-        Blame::Timeout(guard) | Blame::Guard(guard) => ("x-tarpit-guard", &**guard),
-        Blame::Upstream(cause) => ("x-tarpit-error", *cause),
-        Blame::Caller => ("x-tarpit-error", "malformed_request"),
-    };
-    let mut set = |name, text: &str| HeaderValue::from_str(text).map(|value| headers.insert(name, value)).ok();
-    set(HeaderName::from_static(name), author);
-    if let Some(status) = reply.grpc_status.filter(|_| is_grpc) {
-        let message =
-            if reply.body.is_empty() { format!("injected by tarpit: {author}").into() } else { reply.body.clone() };
-        let message = percent_encoding::percent_encode(message.trim_ascii(), &GRPC_ESCAPES).to_string();
-        set(GRPC_STATUS, &status.to_string());
-        set(HeaderName::from_static("grpc-message"), &message);
-    }
-    headers
-}
-
-static GRPC_ESCAPES: percent_encoding::AsciiSet = percent_encoding::CONTROLS.add(b'%');
-
-fn grpc_code(headers: &HeaderMap) -> Option<Code> {
-    // A number without a name counts as UNKNOWN, so that traffic cannot invent series.
-    let number = headers.get(GRPC_STATUS)?.to_str().ok()?.parse::<u8>().ok();
-    Some(Code::Grpc(number.filter(|number| *number <= 16).unwrap_or(2)))
-}
-
-/// What a gRPC client makes of an HTTP status, by gRPC's own table.
-fn grpc_code_for(status: StatusCode) -> Code {
-    match status.as_u16() {
-        200 => Code::None,
-        400 => Code::Grpc(13),
-        401 => Code::Grpc(16),
-        403 => Code::Grpc(7),
-        404 => Code::Grpc(12),
-        429 | 502..=504 => Code::Grpc(14),
-        _ => Code::Grpc(2),
     }
 }

@@ -13,10 +13,10 @@ use super::Interim;
 use super::faulted::Faulted;
 use super::upstreams::Upstreams;
 use crate::fault::{Body, Hold};
-use crate::guard::{self, Chain, Next, Outcome};
+use crate::guard::{self, Answered, Chain, Next, Waiter};
 use crate::net::Instant;
-use crate::proxy::exchange::{Exchange, Holder};
-use crate::proxy::tcp::Side;
+use crate::proxy::exchange::{Exchange, Side};
+use crate::proxy::hold::Holder;
 use crate::rule::{Plan, Traffic};
 
 pub struct Attempts<'a> {
@@ -27,11 +27,17 @@ pub struct Attempts<'a> {
 }
 
 impl Next for Attempts<'_> {
-    fn call(&self, head: Box<Parts>, body: Body) -> impl Future<Output = Outcome> {
+    fn call(&self, head: Box<Parts>, body: Body) -> impl Future<Output = Answered> {
         self.exchange.begin_attempt();
         self.make(head, body)
     }
 
+    fn waiter(&self) -> &impl Waiter {
+        self
+    }
+}
+
+impl Waiter for Attempts<'_> {
     fn queued(&self) -> impl Sized {
         let mut holder = Holder::new(self.exchange);
         holder.set(Hold::Queued, Waker::noop());
@@ -65,20 +71,20 @@ impl Next for Attempts<'_> {
 
 impl Attempts<'_> {
     /// One attempt, or as many as the guards make.
-    pub async fn guarded(&self, head: Box<Parts>, body: Body) -> Outcome {
+    pub async fn guarded(&self, head: Box<Parts>, body: Body) -> Answered {
         let caller = &self.exchange.caller;
         let guards = Some(&caller.proxy.setup.load().guards).filter(|guards| !guards.is_empty()).cloned();
         let Some(guards) = guards else {
             return self.make(head, body).await;
         };
-        if guard::is_for_a_spool(&guards, &head) {
-            return Box::pin(guard::fetch_reply(&guards, &head)).await;
+        if let Some(spool) = guard::spool_asked(&guards, &head) {
+            return Err(Box::pin(guard::fetch_reply(&guards, spool, &head)).await);
         }
         let chain = Chain::new(&guards, &self.traffic(&head), self);
         chain.call(head, body).await
     }
 
-    async fn make(&self, head: Box<Parts>, mut body: Body) -> Outcome {
+    async fn make(&self, head: Box<Parts>, mut body: Body) -> Answered {
         let mut plan = self.draw(&head);
         let lane = std::mem::take(&mut plan.request);
         let may_upgrade = head.method == Method::CONNECT || head.headers.contains_key(UPGRADE);

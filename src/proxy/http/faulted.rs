@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 
 use crate::fault::{Body, Break, Hold, Item, Lane, Source};
-use crate::proxy::exchange::{Exchange, Holder};
-use crate::proxy::tcp::Side;
+use crate::proxy::exchange::{Exchange, Side};
+use crate::proxy::hold::Holder;
 
 pub struct Faulted {
     pub lane: Lane,

@@ -7,6 +7,7 @@ mod delivery;
 mod faulted;
 mod h1;
 mod h2;
+mod own;
 mod reply;
 mod translate;
 mod upstreams;

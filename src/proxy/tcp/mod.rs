@@ -13,6 +13,7 @@ use tokio::time::{Sleep, sleep};
 use turns::Turns;
 
 use super::connection::Connection;
+use super::exchange::Side;
 use super::upstream;
 use crate::fault::{Blame, Break, Ending, Hold, Lane, Scope};
 use crate::net::timer::Alarm;
@@ -22,13 +23,6 @@ use crate::net::{End, Instant, Socket};
 const QUIET: Duration = Duration::from_millis(500);
 /// A caller who closes during a dial has probably left, but may have half-closed, so the dial gets this much longer.
 const HALF_CLOSED_PATIENCE: Duration = Duration::from_secs(5);
-
-/// A direction, and the index of its lane.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Side {
-    Request,
-    Response,
-}
 
 pub async fn serve(connection: &Connection) -> End {
     let mut turns = Turns::new(&connection.caller);

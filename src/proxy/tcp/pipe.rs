@@ -10,11 +10,11 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes};
 use tokio::io::ReadBuf;
 
-use super::Side;
 use super::turns::Turns;
 use crate::fault::{Break, Item};
 use crate::net::Socket;
 use crate::net::buffer::{self, Charge};
+use crate::proxy::exchange::Side;
 
 const READ_SIZE: usize = 256 << 10;
 /// Once `--max-buffer` is used up.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::Side;
 use crate::fault::{Break, Firing, Hold, Item, Lane, Stage};
 use crate::guard::Posted;
 use crate::metrics::Outcome;
@@ -13,7 +12,8 @@ use crate::net::Instant;
 use crate::net::timer::Alarm;
 use crate::proxy::Setup;
 use crate::proxy::caller::Caller;
-use crate::proxy::exchange::{Holder, Open, outcome_of};
+use crate::proxy::exchange::{Open, Side, outcome_of};
+use crate::proxy::hold::Holder;
 use crate::proxy::trace::Event;
 use crate::rule::{Drawn, Traffic};
 
@@ -138,7 +138,7 @@ impl Turns {
         };
         std::task::ready!(self.alarm.poll_until(cx, *deadline));
         turn.open.note_timeout();
-        Poll::Ready(guard.time_out())
+        Poll::Ready(guard.time_out_turn())
     }
 
     pub fn note_broken(&mut self, broken: &Break) {

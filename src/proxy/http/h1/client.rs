@@ -150,7 +150,7 @@ impl Link {
     fn receive(mut self, mut response: Response<Incoming>, is_connect: bool, owner: &Rc<Upstreams>) -> Response<Body> {
         self.0.answered_in = Some(response.version());
         translate::collapse_length(response.headers_mut());
-        if response.status() == StatusCode::SWITCHING_PROTOCOLS || (is_connect && response.status().is_success()) {
+        if super::opens_tunnel(response.status(), is_connect) {
             owner.tunnel.set(Some(self.0.wire.socket.clone()));
             return response.map(|_| Body::default());
         }

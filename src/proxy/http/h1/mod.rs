@@ -9,3 +9,7 @@ pub use client::{Link, Sent};
 pub use server::serve;
 
 const MAX_HEADERS: usize = 500;
+
+fn opens_tunnel(status: http::StatusCode, is_connect: bool) -> bool {
+    status == http::StatusCode::SWITCHING_PROTOCOLS || (is_connect && status.is_success())
+}

@@ -62,7 +62,7 @@ pub async fn serve(accepted: &Connection) -> End {
             if !caller.is_idle() || session.upload.is_under_way.get() {
                 return session.poll_caller_left(cx).map(Ok);
             }
-            session.wire.rest_if_flushed();
+            session.wire.note_idle();
             // The caller shares the fate of its upstream connection.
             let Some(end) = closing
                 .is_none()
@@ -127,7 +127,7 @@ impl Session {
 
     async fn respond(&self, head: Box<Parts>, body: Body) -> Result<Response<Outgoing<Answer>>, &'static str> {
         poll_fn(|_| self.wire.poll_flushed()).await;
-        self.wire.is_resting.set(false);
+        self.wire.owes_nothing.set(false);
         let (version, is_connect) = (head.version, head.method == Method::CONNECT);
         let expects_continue = !body.is_end() && head.headers.contains_key(EXPECT);
         if expects_continue {
@@ -154,8 +154,7 @@ impl Session {
             // Otherwise hyper would close the connection, which no rule asked for.
             tokio::task::spawn_local(discard(unread));
         }
-        let status = response.status();
-        let upgrades = status == StatusCode::SWITCHING_PROTOCOLS || (is_connect && status.is_success());
+        let upgrades = super::opens_tunnel(response.status(), is_connect);
         let (mut head, mut answer) = response.into_parts();
         if upgrades && is_connect {
             // They mean nothing there, and hyper would refuse the whole head.

@@ -22,8 +22,10 @@ pub struct Wire {
     pub broken: Cell<Option<Box<Break>>>,
     /// Set when a read has to wait, which means that hyper itself will see the peer leave.
     pub awaits_input: Cell<bool>,
-    /// Set between exchanges, when nothing is left to write.
+    /// Set while an upstream connection is between requests.
     pub is_resting: Cell<bool>,
+    /// Set while a caller is owed nothing, so that whatever hyper writes is a refusal of its own.
+    pub owes_nothing: Cell<bool>,
     /// A server may answer and close without reading the request, and the answer must not be lost to the failed write.
     reads_on_after_failed_write: bool,
     /// Goes out before hyper's next bytes.
@@ -43,7 +45,8 @@ impl Wire {
             socket,
             broken: Cell::default(),
             awaits_input: Cell::default(),
-            is_resting: Cell::new(!is_upstream),
+            is_resting: Cell::default(),
+            owes_nothing: Cell::new(!is_upstream),
             reads_on_after_failed_write: is_upstream,
             inserted: RefCell::default(),
             skips_continue: Cell::default(),
@@ -88,8 +91,8 @@ impl Wire {
         self.takes_everything.set(true);
     }
 
-    pub fn rest_if_flushed(&self) {
-        self.is_resting.set(!self.unflushed.get());
+    pub fn note_idle(&self) {
+        self.owes_nothing.set(!self.unflushed.get());
     }
 
     /// Says that hyper has been given bytes since its last write.
@@ -122,7 +125,7 @@ impl Wire {
         if !skipped.is_empty() && first.starts_with(skipped) {
             return Poll::Ready(Ok(skipped.len()));
         }
-        if let Some(refusal) = self.is_resting.take().then(|| first.strip_suffix(REFUSAL_ENDS[0])).flatten() {
+        if let Some(refusal) = self.owes_nothing.take().then(|| first.strip_suffix(REFUSAL_ENDS[0])).flatten() {
             self.insert(&[refusal, REFUSAL_ENDS[1]].concat());
             return Poll::Ready(Ok(first.len()));
         }

@@ -46,15 +46,9 @@ struct Stream {
 impl Link {
     /// Waits for the upstream's settings, so that its limit on streams is known before the first one is opened.
     pub async fn start(socket: Socket, proxy: &Arc<Proxy>) -> Result<Rc<Link>, Break> {
-        let refused = |error: &dyn std::fmt::Display| match socket.take_tls_failure() {
-            Some(error) => {
-                upstream::failure(proxy, "upstream_tls", format_args!("TLS with the upstream failed: {error}"))
-            }
-            None => upstream::failure(
-                proxy,
-                "upstream_protocol",
-                format_args!("the upstream does not speak HTTP/2: {error}"),
-            ),
+        let refused = |error: &dyn std::fmt::Display| {
+            let why = format!("the upstream does not speak HTTP/2: {error}");
+            upstream::tls_failure(proxy, &socket).unwrap_or_else(|| upstream::failure(proxy, "upstream_protocol", why))
         };
         let handshake = Builder::new()
             .enable_push(false)
