@@ -142,7 +142,7 @@ class _Reply:
         return self.received == self._length
 
 
-def latencies_ms(port: int, path: str, seconds: float) -> list[float]:
+def latencies_ms(port: int, path: str, seconds: float, pause: float = 0) -> list[float]:
     """Times one request after another on one connection."""
     buffer, message, latencies = memoryview(bytearray(1 << 16)), request(path), []
     with connect(port, 1) as (connection,):
@@ -153,6 +153,8 @@ def latencies_ms(port: int, path: str, seconds: float) -> list[float]:
             while not reply.read(connection, buffer):
                 pass
             latencies.append((time.perf_counter() - start) * 1000)
+            if pause:
+                time.sleep(pause)
     # The first one also dialled the origin.
     return latencies[1:]
 

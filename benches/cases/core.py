@@ -140,6 +140,12 @@ def delay(rig: Rig, origin: Origin) -> Iterator[Figure]:
     fastest = measure.each(samples, lambda s: s[2])
     yield Figure("Fastest call of all rounds, ms", fastest, bound=never_early, style=".3f", summary=min)
 
+    def after_a_pause(proxy: Proxy, seconds: int) -> float:
+        return statistics.median(load.latencies_ms(proxy.port, SMALL_REPLY, seconds, ms / 1000))
+
+    floor = measure.warm(rig, Setup(origin), [HAPROXY], after_a_pause)
+    yield Figure(f"A call with no delay, after a pause of {ms} ms, ms", floor, style=".3f")
+
 
 def crowd(rig: Rig, origin: Origin) -> Iterator[Figure]:
     """2,000 connections under a 100 ms delay for 10 s, connecting included. The ideal is 20,000 requests/s."""
