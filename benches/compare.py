@@ -1,9 +1,8 @@
 """Measures tarpit beside HAProxy and nginx, and beside Envoy and Toxiproxy when they are on PATH.
 
-Needs Linux, two cores, haproxy, nginx, wrk, h2load and openssl, and for `databases` PostgreSQL and Redis.
-Each proxy has one thread on one core, and the load
-and the origin share another. Tables go to stdout and progress to stderr. Exit status is 1 if a case could not be
-measured, and 2 if the run could not start; a missed target shows only in its table.
+Needs Linux, two cores, haproxy, nginx, wrk, h2load and openssl, and for `databases` PostgreSQL and Redis. Each proxy
+has one thread on one core, and the load and the origin share another. Tables go to stdout and progress to stderr. Exit
+status is 1 if a case could not be measured, and 2 if the run could not start; a missed target shows only in its table.
 """
 
 import argparse

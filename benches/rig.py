@@ -2,6 +2,7 @@
 
 import os
 import resource
+import select
 import shutil
 import signal
 import socket
@@ -142,10 +143,11 @@ class Rig:
     def run(self, command: Sequence[object], timeout: float, core: int | None = None) -> str:
         """Runs a tool, on the load core unless told otherwise, and returns its output."""
         with self.spawn(command, self.load_core if core is None else core) as process:
-            try:
-                status = process.child.wait(timeout)
-            except subprocess.TimeoutExpired:
-                raise process.failure(f"did not end within {timeout:g} s") from None
+            # `wait` with a timeout polls, which would round a tool's time up by as much as 50 ms.
+            with open(os.pidfd_open(process.child.pid), "rb") as ended:
+                if not select.select([ended], [], [], timeout)[0]:
+                    raise process.failure(f"did not end within {timeout:g} s")
+            status = process.child.wait()
             if status != 0:
                 raise process.failure(f"exited with status {status}")
             return process.output()

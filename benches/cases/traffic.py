@@ -56,7 +56,9 @@ def shapes(rig: Rig, origin: Origin) -> Iterator[Figure]:
 
     def handshakes(port: int, seconds: int) -> Work:
         flags = ["-connect", f"{HOST}:{port}", "-new", "-www", SMALL_REPLY, "-ciphersuites", load.TLS_CIPHER]
-        made = re.search(r"(\d+) connections in \d+ real", rig.run(["openssl", "s_time", "-time", seconds, *flags], seconds + 60))
+        made = re.search(
+            r"(\d+) connections in \d+ real", rig.run(["openssl", "s_time", "-time", seconds, *flags], seconds + 60)
+        )
         if not made:
             raise Failure("openssl made no connection")
         return Work(int(made[1]), 0, seconds)

@@ -17,6 +17,8 @@ use super::{Matcher, Traffic};
 const WORTH_FILING: usize = 4;
 /// A larger set would outgrow the cache that makes it fast.
 const REGEXES_PER_SET: usize = 200;
+/// Building one takes time that grows with the square of this.
+const PIECES_PER_FINDER: usize = 1_000;
 
 /// A part of the traffic.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -54,7 +56,7 @@ struct Shelf {
     /// A trie over beginnings.
     nodes: Vec<Node>,
     /// With the matchers of each.
-    pieces: Option<(AhoCorasick, Vec<Vec<usize>>)>,
+    pieces: Vec<(AhoCorasick, Vec<Vec<usize>>)>,
     /// With the matcher of each.
     regexes: Vec<(RegexSet, Vec<usize>)>,
 }
@@ -139,7 +141,7 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
 impl Shelf {
     /// Matchers whose clues are too large to compile together are candidates for every text.
     fn new(matchers: &[(usize, &[Clue])]) -> Shelf {
-        let mut shelf = Shelf { nodes: vec![Node::default()], pieces: None, regexes: Vec::new() };
+        let mut shelf = Shelf { nodes: vec![Node::default()], pieces: Vec::new(), regexes: Vec::new() };
         let (mut pieces, mut regexes) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for (number, clue) in matchers.iter().flat_map(|(number, clues)| clues.iter().map(|clue| (*number, clue))) {
             match clue {
@@ -148,9 +150,12 @@ impl Shelf {
                 Clue::Regex(regex) => regexes.push((regex, number)),
             }
         }
-        match (!pieces.is_empty()).then(|| AhoCorasick::new(pieces.keys()).ok()).flatten() {
-            Some(finder) => shelf.pieces = Some((finder, pieces.into_values().collect())),
-            None => shelf.nodes[0].matchers.extend(pieces.into_values().flatten()),
+        for some in Vec::from_iter(pieces).chunks(PIECES_PER_FINDER) {
+            let (pieces, owners): (Vec<&Vec<u8>>, Vec<_>) = some.iter().cloned().unzip();
+            match AhoCorasick::new(pieces) {
+                Ok(finder) => shelf.pieces.push((finder, owners)),
+                Err(_) => shelf.nodes[0].matchers.extend(owners.concat()),
+            }
         }
         for some in regexes.chunks(REGEXES_PER_SET) {
             let (regexes, owners): (Vec<&String>, Vec<_>) = some.iter().copied().unzip();
@@ -181,7 +186,7 @@ impl Shelf {
             .chain(walk)
             .flat_map(|at| &self.nodes[at].matchers)
             .for_each(|matcher| found.to_mut().push(*matcher));
-        if let Some((finder, owners)) = &self.pieces {
+        for (finder, owners) in &self.pieces {
             let mut seen = BTreeSet::new();
             for piece in
                 finder.find_overlapping_iter(text).map(|found| found.pattern()).filter(|piece| seen.insert(*piece))
