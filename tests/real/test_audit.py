@@ -227,6 +227,13 @@ def test_another_call_of_the_command_is_not_an_attempt(tmp_path, nginx):
     assert [attempts[name] for name in ("first_byte", "reset", "unavailable")] == [1, 1, 1], card["text"]
 
 
+def test_a_first_call_that_is_cached_later_does_not_hide_the_second(tmp_path, nginx):
+    call = 'curl -qfs -m 0.5 "$TARPIT_PROXY_DEFAULT'
+    script = f'if mkdir "{tmp_path}/token"; then {call}/small"; fi; {call}/empty"'
+    card = audit(tmp_path, nginx.http, 2, ["sh", "-c", script])
+    assert card["first_byte_ms"] == approx(500, abs=150), card["text"]
+
+
 def test_attempts_that_outlast_the_wait_are_a_lower_bound(tmp_path, nginx, clients):
     card = audit(tmp_path, nginx.http, 2, clients["curl"]("--retry", 5, "-m", 0.3, url="http://PROXY/empty"))
     assert re.search(r"^unavailable +retried +at least 2 ", card["text"], re.MULTILINE) and card["notes"]

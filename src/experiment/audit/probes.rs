@@ -23,7 +23,7 @@ pub struct Shape {
     pub calls: usize,
     pub tcp: Option<Turn>,
     method: Option<Method>,
-    /// The method and path of each HTTP call, in order.
+    /// The method and path of each HTTP call.
     targets: Vec<(Option<Method>, Option<String>)>,
     is_grpc: bool,
     has_handshake: bool,
@@ -100,9 +100,10 @@ impl Shape {
         shape
     }
 
-    /// Whether a healthy command makes this call too, beside the one that is audited.
-    pub fn is_other_call(&self, call: &Traced) -> bool {
-        self.targets.iter().position(|(method, path)| (method, path) == (&call.method, &call.path)) > Some(0)
+    /// Whether it is no repeat of `first`, but a call that the command makes when healthy too.
+    pub fn is_other_call(&self, call: &Traced, first: &Traced) -> bool {
+        (&call.method, &call.path) != (&first.method, &first.path)
+            && self.targets.iter().any(|(method, path)| (method, path) == (&call.method, &call.path))
     }
 
     /// `card` has the answers so far. An error says why the question does not apply.

@@ -101,11 +101,13 @@ impl Attempt {
 
 /// HTTP requests. One that is still open at the end has left no trace but its connection.
 fn exchanges(run: &Run, shape: &Shape, question: Question, first_byte: Option<Duration>) -> Vec<Attempt> {
-    let (mut attempts, mut unused) = (Vec::new(), HashMap::new());
+    let (mut attempts, mut unused, mut first) = (Vec::new(), HashMap::new(), None);
     for Trace { peer, at, event, .. } in &run.traces {
         match event {
             Event::Connected => drop(unused.insert(peer, *at)),
-            Event::Ended { traced, .. } if shape.is_other_call(traced) => drop(unused.remove(peer)),
+            Event::Ended { traced, .. } if shape.is_other_call(traced, first.get_or_insert(traced)) => {
+                unused.remove(peer);
+            }
             Event::Ended { began, outcome, traced, .. } => {
                 // A timer starts before its connection is made, unless that was made ahead of time.
                 let began = unused.remove(peer).filter(|connected| *began - *connected < AT_ONCE * 2).unwrap_or(*began);
