@@ -22,7 +22,7 @@ use super::tls::UpstreamTls;
 use super::{DialError, Dialer, Endpoint, Instant, Socket};
 
 /// Servers keep an idle connection for two seconds or more, so within this time none closes as it is reused.
-pub const SAFE_IDLE_TIME: Duration = Duration::from_millis(1_500);
+const SAFE_IDLE_TIME: Duration = Duration::from_millis(1_500);
 const MAX_COLLECTED: usize = 64 << 20;
 
 pub struct Client {

@@ -4,6 +4,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::request::Parts;
 use http::{Request, Response};
@@ -12,12 +13,14 @@ use tokio::sync::Mutex;
 use super::{Interim, h1, h2, translate};
 use crate::config::Scheme;
 use crate::fault::{Body, Break, Source};
-use crate::net::client::SAFE_IDLE_TIME;
 use crate::net::tls::Offer;
 use crate::net::{End, Instant, Socket};
 use crate::proxy::caller::Caller;
 use crate::proxy::upstream::Upstream;
 
+/// An HTTP/2 caller does not know of our idle HTTP/1 connections, so it must not suffer when a server closes one just
+/// as it is reused. Servers keep theirs for two seconds or more.
+const SAFE_IDLE_TIME: Duration = Duration::from_secs(1);
 /// An HTTP/1 caller stays on HTTP/1 unless the upstream refuses that.
 const OFFERS_FOR_HTTP1: &[Offer] = &[&[b"http/1.1"], &[b"h2"]];
 const OFFERS_FOR_HTTP2: &[Offer] = &[&[b"h2", b"http/1.1"]];
@@ -139,7 +142,6 @@ impl Upstreams {
         if !self.multiplexed {
             return links.idle.pop().map(Link::Http1);
         }
-        // An HTTP/2 caller does not know of these, so it must not suffer when a server closes one as it is reused.
         let stale = links.idle.iter().take_while(|link| link.idle_time() > SAFE_IDLE_TIME).count();
         links.idle.drain(..stale);
         let ready = links.idle.iter().rposition(h1::Link::is_ready)?;
