@@ -22,11 +22,12 @@ pub fn of_proxies(engine: &Engine) -> Vec<Finding> {
     let stranded = engine.stranded().into_iter();
     let stranded =
         stranded.map(|held| Finding::new("stranded", &held.proxy, held.text, &[("messages", held.count as f64)]));
-    let failing = engine.spools().into_iter().filter_map(|spool| {
+    let spools = engine.spools();
+    let failing = spools.iter().filter_map(|spool| {
         let text = format!("The spool of `{}` refuses messages: {}", spool.proxy, spool.store.failure()?);
         Some(Finding::new("spool_failing", &spool.proxy, text, &[("bytes", spool.levels().bytes as f64)]))
     });
-    let dead = engine.spools().into_iter().filter_map(|spool| {
+    let dead = spools.iter().filter_map(|spool| {
         let (count, proxy) = (spool.levels().dead, &spool.proxy);
         let text =
             format!("Messages of `{proxy}` ran out of tries or time ({count}): see `tarpit spool list --state dead`.");

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::net::Instant;
 
+/// How long a removed proxy is still reported, and a removed rule with `rule_armed` at 0.
 pub const RETENTION: Duration = Duration::from_secs(3_600);
 
 /// Each with when it was first seen out of use.

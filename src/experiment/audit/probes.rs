@@ -22,7 +22,6 @@ pub struct Shape {
     /// Exchanges on HTTP, and connections on TCP.
     pub calls: usize,
     pub tcp: Option<Turn>,
-    method: Option<Method>,
     /// The method and path of each HTTP call.
     targets: Vec<(Option<Method>, Option<String>)>,
     is_grpc: bool,
@@ -59,7 +58,6 @@ impl Shape {
         let mut shape = Shape {
             calls: 0,
             tcp: None,
-            method: None,
             targets: Vec::new(),
             is_grpc: false,
             has_handshake: ends_tls,
@@ -74,7 +72,7 @@ impl Shape {
             match &trace.event {
                 Event::Ended { traced, is_grpc, .. } if traced.method.is_some() => {
                     if shape.calls == 0 {
-                        (shape.method, shape.is_grpc, shape.answer) = (traced.method.clone(), *is_grpc, traced.body);
+                        (shape.is_grpc, shape.answer) = (*is_grpc, traced.body);
                     }
                     shape.calls += 1;
                     shape.targets.push((traced.method.clone(), traced.path.clone()));
@@ -141,7 +139,8 @@ impl Shape {
             (Question::Unavailable, _) if self.is_grpc => plan("respond: { grpc_status: UNAVAILABLE }"),
             (Question::Unavailable, _) => plan("respond: 503"),
             (Question::LostReply, _) => {
-                let is_idempotent = self.method.as_ref().is_none_or(Method::is_idempotent);
+                let is_idempotent =
+                    self.targets.first().and_then(|(method, _)| method.as_ref()).is_none_or(Method::is_idempotent);
                 needs(!is_idempotent, "the call is not a POST or a PATCH, so repeating it does no harm")?;
                 plan("close: response")
             }

@@ -37,9 +37,8 @@ impl Engine {
             return Err(Refusal::Conflict(format!("one process takes at most {MAX_PROXIES} proxies")));
         }
         let names: HashSet<_> = leases.iter().flat_map(|terms| &terms.rules).map(|rule| rule.name.clone()).collect();
-        let leased =
-            state.by_name.get(&config.name).into_iter().flat_map(|old| &old.leases).flat_map(|lease| &lease.rules);
-        check_counts(leased.filter(|armed| !names.contains(&armed.rule.name)).count() + names.len(), 0)?;
+        let leased = state.by_name.get(&config.name).map(Running::leased_names).unwrap_or_default();
+        check_counts(leased.iter().filter(|name| !names.contains(**name)).count() + names.len(), 0)?;
         let (seed, name) = (self.seed(state.seed), config.name.clone());
         self.replace(&mut state, HashSet::new(), vec![config], seed, source).await?;
         let (running, now) = (state.running(&name)?, Instant::now());

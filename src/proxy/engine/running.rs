@@ -152,7 +152,7 @@ impl Running {
         check_counts(rules, config.guards.len() + self.leases.iter().map(|lease| lease.guards.len()).sum::<usize>())
     }
 
-    fn leased_names(&self) -> HashSet<&str> {
+    pub fn leased_names(&self) -> HashSet<&str> {
         names(self.leases.iter().flat_map(|lease| &lease.rules))
     }
 
