@@ -10,6 +10,12 @@ use crate::units;
 
 const MAX_WORKERS: u64 = 1_000_000;
 
+#[derive(Clone, Copy, PartialEq)]
+pub struct PoolSize {
+    pub workers: u64,
+    pub queue: u64,
+}
+
 pub struct Pool {
     workers: Arc<Semaphore>,
     size: u64,
@@ -37,7 +43,7 @@ impl Pool {
         }
     }
 
-    pub fn new(workers: u64, queue: u64) -> Arc<Pool> {
+    pub fn new(PoolSize { workers, queue }: PoolSize) -> Arc<Pool> {
         let permits = Arc::new(Semaphore::new(workers.min(MAX_WORKERS) as usize));
         Arc::new(Pool { workers: permits, size: workers, queue, admitted: Level::default() })
     }
@@ -65,9 +71,9 @@ impl Pool {
     }
 }
 
-impl fmt::Display for Pool {
+impl fmt::Display for PoolSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} workers and a queue of {}", self.size, self.queue)
+        write!(f, "{} workers and a queue of {}", self.workers, self.queue)
     }
 }
 
@@ -93,7 +99,7 @@ mod tests {
 
     #[tokio::test]
     async fn work_queues_until_the_queue_is_full_and_leaving_frees_a_place() {
-        let pool = Pool::new(1, 1);
+        let pool = Pool::new(PoolSize { workers: 1, queue: 1 });
         let busy = pool.admit().unwrap().worker().await;
         let mut queued = Box::pin(pool.admit().unwrap().worker());
         assert!((&mut queued).now_or_never().is_none());

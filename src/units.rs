@@ -6,35 +6,37 @@ use std::time::Duration;
 /// Longer than any test, and short enough that adding it to a clock cannot overflow.
 pub const MAX_DURATION: Duration = Duration::from_secs(365 * 86_400);
 const MAX_SIZE: u64 = 1 << 40;
+const SECOND: u64 = 1_000_000_000;
 
 /// `200ms`, `1.5 s`, `1m30s`.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    let mut seconds = 0.0;
-    let mut rest = text;
+    let (mut whole_nanos, mut nanos, mut rest) = (0_u128, 0.0, text);
     loop {
         let (number, after) = leading_number(rest, text, "a duration, such as `200ms`")?;
         let (unit, after) = after.split_at(after.find(|c: char| c.is_ascii_digit()).unwrap_or(after.len()));
-        let scale = match unit.trim().to_lowercase().as_str() {
-            "us" | "µs" | "μs" => 1e-6,
-            "ms" | "msec" | "millisecond" | "milliseconds" => 1e-3,
-            "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
-            "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
-            "h" | "hr" | "hour" | "hours" => 3_600.0,
-            "d" | "day" | "days" => 86_400.0,
-            "" if number == 0.0 && after.is_empty() => 0.0,
+        let scale: u64 = match unit.trim().to_lowercase().as_str() {
+            "us" | "µs" | "μs" => 1_000,
+            "ms" | "msec" | "millisecond" | "milliseconds" => 1_000_000,
+            "s" | "sec" | "secs" | "second" | "seconds" => SECOND,
+            "m" | "min" | "mins" | "minute" | "minutes" => 60 * SECOND,
+            "h" | "hr" | "hour" | "hours" => 3_600 * SECOND,
+            "d" | "day" | "days" => 86_400 * SECOND,
+            "" if number == 0.0 && after.is_empty() => 0,
             "" => return Err(format!("`{text}` needs a unit: write `{number}ms` or `{number}s`")),
             _ => return Err(format!("`{text}` has an unknown unit: use us, ms, s, m, h or d")),
         };
-        seconds += number * scale;
+        // The whole part is added apart, since a float cannot count a year in nanoseconds.
+        whole_nanos += u128::from(number as u64) * u128::from(scale);
+        nanos += number.fract() * scale as f64;
         rest = after;
         if rest.is_empty() {
             break;
         }
     }
-    if seconds > MAX_DURATION.as_secs_f64() {
-        return Err(format!("`{text}` is over the limit of 365d"));
+    match whole_nanos + nanos.round() as u128 {
+        nanos if nanos <= MAX_DURATION.as_nanos() => Ok(Duration::from_nanos(nanos as u64)),
+        _ => Err(format!("`{text}` is over the limit of 365d")),
     }
-    Ok(Duration::from_nanos((seconds * 1e9).round() as u64))
 }
 
 /// A duration above zero.
@@ -64,33 +66,56 @@ pub fn size(text: &str) -> Result<u64, String> {
     }
 }
 
-/// `64KiB/s`, `10 Mbit/s`: bytes per second.
+/// `64KiB/s`, `10 Mbit/s`, `100KB/min`: bytes per second.
 pub fn byte_rate(text: &str) -> Result<u64, String> {
     let (number, unit) = leading_number(text, text, "a rate, such as `64KiB/s`")?;
     let unit = unit.replace(' ', "");
-    let lower = unit.to_lowercase();
-    let scale = match lower.as_str() {
-        "bps" | "kbps" | "mbps" | "gbps" if unit.contains('B') => None,
-        "bit/s" | "bps" => Some(0.125),
-        "kbit/s" | "kbps" => Some(125.0),
-        "mbit/s" | "mbps" => Some(125e3),
-        "gbit/s" | "gbps" => Some(125e6),
-        _ => unit.strip_suffix("/s").or(unit.strip_suffix("/S")).filter(|u| !u.is_empty()).and_then(byte_scale),
+    let (amount, per) = match unit.to_lowercase().strip_suffix("bps").filter(|_| !unit.contains('B')) {
+        Some(prefix) => (format!("{prefix}bit"), Some(1.0)),
+        None => unit.split_once('/').map_or((String::new(), None), |(amount, per)| (amount.into(), seconds_in(per))),
     };
-    let scale =
-        scale.ok_or_else(|| format!("`{text}` needs a clear unit: write `{number}KiB/s` or `{number}Mbit/s`"))?;
-    match (number * scale).round() as u64 {
-        0 => Err(format!("`{text}` is below 1B/s; to stop traffic, use `hang`")),
+    let scale = match amount.to_lowercase().as_str() {
+        "" => None,
+        "bit" => Some(0.125),
+        "kbit" => Some(125.0),
+        "mbit" => Some(125e3),
+        "gbit" => Some(125e6),
+        _ => byte_scale(&amount),
+    };
+    let Some(exact) = scale.zip(per).map(|(scale, per)| number * scale / per) else {
+        return Err(format!("`{text}` needs a clear unit and a time, as in `64KiB/s`, `10Mbit/s` or `100KB/min`"));
+    };
+    match exact.round() as u64 {
+        0 => Err(format!("`{text}` is below 1B/s: to stop traffic use `hang`, and for single bytes use `drip`")),
+        rate if (rate as f64 / exact - 1.0).abs() > 0.01 && rate <= MAX_SIZE => {
+            Err(format!("`{text}` is not a whole number of bytes a second: write `{rate}B/s`, or use `drip`"))
+        }
         rate @ ..=MAX_SIZE => Ok(rate),
         _ => Err(format!("`{text}` is over the limit of 1024GiB/s")),
     }
 }
 
-/// `100/s`, `30/min`: events per second.
+/// `100/s`, `30/min`, `100/10s`: events per second.
 pub fn frequency(text: &str) -> Result<f64, String> {
     let (number, unit) = leading_number(text, text, "a rate, such as `100/s`")?;
-    let per = unit.strip_prefix('/').and_then(|unit| period(&format!("1{unit}")).ok());
-    per.map(|per| number / per.as_secs_f64()).ok_or_else(|| format!("`{text}` needs a unit: write `{number}/s`"))
+    let per = unit.strip_prefix('/').and_then(seconds_in);
+    per.map(|per| number / per)
+        .ok_or_else(|| format!("`{text}` needs a time after a slash: write `{number}/s` or `{number}/min`"))
+}
+
+/// The time after the slash of a rate: `s`, `min` or `10s`.
+fn seconds_in(per: &str) -> Option<f64> {
+    let one = if per.trim().starts_with(char::is_alphabetic) { "1" } else { "" };
+    period(&format!("{one}{per}")).ok().map(|per| per.as_secs_f64())
+}
+
+/// The same words mean the same in files, variables and queries.
+pub fn boolean(text: &str) -> Result<bool, String> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "t" | "yes" | "y" | "on" | "1" => Ok(true),
+        "false" | "f" | "no" | "n" | "off" | "0" => Ok(false),
+        _ => Err(format!("`{text}` is neither `true` nor `false`")),
+    }
 }
 
 /// `10%`, as a fraction of one.
@@ -118,7 +143,7 @@ pub fn count(text: &str) -> Result<u64, String> {
 
 fn byte_scale(unit: &str) -> Option<f64> {
     // `Mb` is megabits to a network engineer and megabytes to many others.
-    if matches!(unit, "Kb" | "Mb" | "Gb") {
+    if matches!(unit, "Kb" | "Mb" | "Gb" | "Kib" | "Mib" | "Gib") {
         return None;
     }
     Some(match unit.to_lowercase().as_str() {
@@ -219,13 +244,32 @@ mod tests {
     }
 
     #[test]
+    fn a_rate_may_be_per_any_time() {
+        for (text, rate) in
+            [("100/10s", 10.0), ("100 / 10 s", 10.0), ("30/min", 0.5), ("1/0.5s", 2.0), ("9/1m30s", 0.1)]
+        {
+            assert_eq!(frequency(text), Ok(rate), "{text}");
+        }
+        for (text, rate) in
+            [("100KB/min", 1_667), ("1MiB/2s", 1 << 19), ("60 Mbit / MIN", 125_000), ("1KB/ms", 1_000_000)]
+        {
+            assert_eq!(byte_rate(text), Ok(rate), "{text}");
+        }
+        assert!(["100/10", "100/0s", "100/", "100/-1s"].iter().all(|text| frequency(text).is_err()));
+        assert!(["100B/min", "100/s", "1Kib/s", "1MBps"].iter().all(|text| byte_rate(text).is_err()));
+    }
+
+    #[test]
     fn what_is_shown_reads_back() {
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(1);
-        for _ in 0..2_000 {
-            let time = Duration::from_micros(rng.random_range(0..1_000) * 10u64.pow(rng.random_range(0..10)));
+        for _ in 0..20_000 {
+            let time = Duration::from_nanos(rng.random_range(0..1_000_000) * 10u64.pow(rng.random_range(0..10)));
             assert_eq!(duration(&Time(time).to_string()), Ok(time));
-            let bytes = rng.random_range(0..1_000u64) << rng.random_range(0..30);
+            let bytes = rng.random_range(1..1_000u64) << rng.random_range(0..30);
             assert_eq!(size(&Size(bytes).to_string()), Ok(bytes));
+            assert_eq!(byte_rate(&format!("{}/s", Size(bytes))), Ok(bytes));
+            let fraction = f64::from(rng.random_range(0..=1_000_000)) / 1e6;
+            assert!((share(&Percent(fraction).to_string()).unwrap() - fraction).abs() < 1e-12);
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::guard::Guard;
 use crate::proxy::{Engine, Leaseholder, OpenConnections, ProxyStatus, Refusal, RuleStatus, Terms};
 use crate::report::Finding;
 use crate::rule::{Rule, read_name};
-use crate::syntax::{Mistake, Node, unknown};
+use crate::syntax::{Mistake, Node, restore_secrets, unknown};
 use crate::units;
 
 /// For a rule that nobody gave an end.
@@ -126,9 +126,12 @@ async fn put_proxy(engine: &Engine, name: &str, call: &Call, source: &str) -> Re
     });
     let status = if engine.proxy(name.trim()).is_ok() { StatusCode::OK } else { StatusCode::CREATED };
     for mut config in read.await.map_err(|error| Refusal::Invalid(error.to_string()))?? {
-        // Its rules are leased like any other that comes this way, so that they end too.
+        // Its rules and guards are leased like any other that comes this way, so that they end too.
         let rules = std::mem::take(&mut config.rules).into_iter().map(|rule| (lease_of(&rule, lease), rule));
-        let leases = rules.map(|(length, rule)| Terms::for_rule(rule, length)).collect();
+        let mut leases: Vec<_> = rules.map(|(length, rule)| Terms::for_rule(rule, length)).collect();
+        let longest_rule = leases.iter().filter_map(|terms| terms.length).max();
+        let length = lease.unwrap_or(longest_rule.or(Some(DEFAULT_LEASE)));
+        leases.push(Terms::for_proxy(std::mem::take(&mut config.guards), length));
         engine.put_proxy(config, leases, OpenConnections::Finish, source).await?;
     }
     Ok(json(status, engine.status_of(name.trim()).await?))
@@ -148,8 +151,11 @@ async fn put_rule(
         check_name(&mut body, name)?;
         body.insert("name".into(), name.into());
     }
-    let (rule, _) =
-        setup.with_context(|context| Rule::read(&Node::from_json(&body.into()), context)).map_err(invalid)?;
+    let known = body.get("name").and_then(|name| setup.rules.named(name.as_str()?).ok());
+    let mut body = Value::from(body);
+    restore_secrets(&mut body, &known.map(|armed| armed.rule.written()).unwrap_or_default())
+        .map_err(Refusal::Invalid)?;
+    let (rule, _) = setup.with_context(|context| Rule::read(&Node::from_json(&body), context)).map_err(invalid)?;
     let length = lease_of(&rule, asked_lease(call)?);
     let name = rule.name.clone();
     engine.put_lease(proxy, Terms::for_rule(rule, length), source).await?;
@@ -160,7 +166,11 @@ async fn put_rule(
 type AskedLease = Option<Option<Duration>>;
 
 fn asked_lease(call: &Call) -> Result<AskedLease, Refusal> {
-    parameter(call, "lease")?.map(|length| units::period_or_forever(&length)).transpose().map_err(Refusal::Invalid)
+    parameters(call, &["lease"])?
+        .get("lease")
+        .map(|length| units::period_or_forever(length))
+        .transpose()
+        .map_err(Refusal::Invalid)
 }
 
 /// By default, a rule that ends by itself stays a while longer, for its counters to be read.
@@ -177,10 +187,10 @@ async fn put_lease(engine: &Engine, proxy: &str, holder: &str, call: &Call, sour
         let length = Some(fields.require("for", "10s")?.read(units::period)?);
         let (rules, guards) =
             (Rule::read_all(list("rules")?, context)?, Guard::read_all(list("guards")?, context, false)?);
-        Ok(Terms { holder, rules, guards, length, note: Value::Null })
+        Ok(Terms { holder, rules, guards, length, toxic: None })
     });
     let terms = terms.map_err(invalid)?;
-    Ok(match parameter(call, "dry_run")?.is_some_and(|dry_run| dry_run != "false") {
+    Ok(match spool::flag(&parameters(call, &["dry_run"])?, "dry_run")? {
         true => empty(StatusCode::NO_CONTENT),
         false => json(StatusCode::OK, engine.put_lease(proxy, terms, source).await?),
     })
@@ -208,17 +218,16 @@ fn check_name(body: &mut Map<String, Value>, name: &str) -> Result<(), Refusal> 
 
 /// A misspelt one must not go unnoticed.
 fn parameters(call: &Call, known: &[&str]) -> Result<Parameters, Refusal> {
-    let given: Parameters =
-        form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
-    match given.keys().find(|name| !known.contains(&name.as_str())) {
-        Some(name) => Err(Refusal::Invalid(unknown("parameter", name, known.iter().copied()))),
-        None => Ok(given),
+    let mut given = Parameters::new();
+    for (name, value) in form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes()) {
+        if !known.contains(&&*name) {
+            return Err(Refusal::Invalid(unknown("parameter", &name, known.iter().copied())));
+        }
+        if given.insert(name.to_string(), value.into_owned()).is_some() {
+            return Err(Refusal::Invalid(format!("`{name}` is given twice: remove one")));
+        }
     }
-}
-
-/// For a path that takes only this one.
-fn parameter(call: &Call, name: &str) -> Result<Option<String>, Refusal> {
-    Ok(parameters(call, &[name])?.remove(name))
+    Ok(given)
 }
 
 fn invalid(mistake: Mistake) -> Refusal {

@@ -53,7 +53,7 @@ paths:
         default: *refused
     put:
       summary: Create or change a proxy. With port 0, the answer has the port that it got.
-      description: Its rules are leased as if each were PUT.
+      description: Its rules and guards are leased. When that lease ends, a file's proxy gets its own settings back.
       parameters: [{ name: lease, in: query, description: As for a rule., schema: *string }]
       requestBody: { required: true, content: { application/json: { schema: { $ref: "#/components/schemas/Proxy" } } } }
       responses: { "200": *proxy_status, "201": *proxy_status, default: *refused }

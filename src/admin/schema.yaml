@@ -66,7 +66,7 @@ $defs:
   Headers: &headers { type: object, additionalProperties: *texts }
 
   Matcher:
-    type: [object, "null"]
+    type: object
     additionalProperties: false
     properties: &matcher
       method: *texts
@@ -194,6 +194,7 @@ $defs:
             - <<: *keys
               properties: { max_delay: *time, chance: *share, max_active: *count, match: { $ref: "#/$defs/Matcher" } }
       upstream: { <<: *text, description: "HOST:PORT, or a URL with http, https, h2c, tcp or tls." }
+      always_replies: *flag
       routes:
         type: [object, "null"]
         additionalProperties: { <<: *keys, properties: { <<: *matcher, streaming: *flag } }

@@ -33,6 +33,12 @@ const HARMLESS: [&str; 14] = [
 
 pub type Parameters = BTreeMap<String, String>;
 
+/// A boolean in a query. One that is absent is false.
+pub fn flag(given: &Parameters, name: &str) -> Result<bool, Refusal> {
+    let value = given.get(name).map_or(Ok(false), |text| units::boolean(text));
+    value.map_err(|cause| Refusal::Invalid(format!("{name}: {cause}")))
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Verb {
     Count,
@@ -77,10 +83,10 @@ pub async fn perform(
     if let Some(state) = state.as_deref().filter(|state| !STATES.contains(state)) {
         return Err(Refusal::Invalid(unknown("state", state, STATES.into_iter())));
     }
-    let is_on = |name| given.get(name).is_some_and(|value: &String| value != "false");
+    let (redirects, with_body) = (flag(given, "redirect")?, flag(given, "body")?);
     let action = |spool: &SpoolInUse| match (verb, spool.present.clone()) {
         (Verb::Purge, _) => Action::Purge,
-        (_, Some(present)) if is_on("redirect") => Action::Redirect(present),
+        (_, Some(present)) if redirects => Action::Redirect(present),
         (_, present) => Action::Retry(present),
     };
     let done = |count: usize| json!({ if verb == Verb::Purge { "purged" } else { "retried" }: count });
@@ -88,7 +94,7 @@ pub async fn perform(
         let id = id.parse().map_err(Refusal::NotFound)?;
         let (spool, entry, content) = find(&spools, id).await?;
         return match verb {
-            Verb::Read => Ok(show(spool, &entry, content, is_on("body"))),
+            Verb::Read => Ok(show(spool, &entry, content, with_body)),
             _ if spool.store.act_on(id, action(spool)).await.map_err(Refusal::Failed)? => Ok(done(1)),
             _ if entry.state == State::Delivered => {
                 Err(Refusal::Conflict("that message has been delivered, and its request is no longer kept".into()))

@@ -65,7 +65,7 @@ pub async fn audit(args: Args) -> Exit {
         card = audit.run(traces) => card?,
         () = interrupted => return Err("interrupted, so there is no report card".into()),
     };
-    print(&format!("\n{}", card.terminal()));
-    args.json.map(|path| write_whole(&path, card.json().as_bytes())).transpose()?;
+    let written = args.json.map_or(Ok(()), |path| write_whole(&path, card.json().as_bytes()));
+    print(&format!("\n{}", card.terminal())).and(written)?;
     Ok(0)
 }

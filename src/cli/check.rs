@@ -32,8 +32,12 @@ pub fn check(args: Args) -> Exit {
     for proxy in &config.proxies {
         text += &format!("{}: {} -> {}\n", proxy.name, proxy.listen, proxy.upstream);
         text.extend(proxy.rules.iter().map(|rule| format!("  {}: {rule}\n", rule.name)));
+        text.extend(
+            proxy.toxics.iter().filter_map(|toxic| toxic.rule()).map(|rule| format!("  {}: {rule}\n", rule.name)),
+        );
+        text.extend(proxy.upstream.doubt().map(|doubt| format!("  warning: {doubt}\n")));
         text.extend(proxy.guards.iter().map(|guard| format!("  {}: {guard}\n", guard.name)));
     }
-    print(&(text + "ok\n"));
+    print(&(text + "ok\n"))?;
     Ok(0)
 }

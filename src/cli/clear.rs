@@ -30,6 +30,6 @@ pub async fn clear(args: Args) -> Exit {
         .filter_map(|one| one["proxy"].as_str().zip(one["rule"].as_str()));
     let lifted = listed.chain(args.proxy.as_deref().zip(args.rule.as_deref()));
     let text: String = lifted.map(|(proxy, rule)| format!("Lifted `{rule}` on {proxy}.\n")).collect();
-    print(if text.is_empty() { "No rule was armed.\n" } else { &text });
+    print(if text.is_empty() { "No rule was armed.\n" } else { &text })?;
     Ok(0)
 }

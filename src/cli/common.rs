@@ -31,7 +31,7 @@ pub struct Args {
     #[command(flatten)]
     pub token: steering::TokenArgs,
     /// Allow an admin address beyond loopback without a token
-    #[arg(long, env = "TARPIT_ADMIN_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, env = "TARPIT_ADMIN_INSECURE", value_parser = crate::units::boolean)]
     admin_insecure: bool,
     /// A second listener with only metrics and health, on any address
     #[arg(long, env = "TARPIT_METRICS", value_name = "ADDR", value_parser = net::listen_address)]

@@ -29,9 +29,9 @@ Call a route that does not need that dependency, and watch http://127.0.0.1:8474
 ";
 
 pub async fn demo(options: Options) -> Exit {
-    print(BEFORE);
+    print(BEFORE)?;
     let status = experiment::run(Plan::read("demo.yaml", EXPERIMENT.as_bytes())?, &[], options).await?;
     // The story is told only if the run bore it out.
-    print(if status == 0 { AFTER } else { "" });
+    print(if status == 0 { AFTER } else { "" })?;
     Ok(status)
 }

@@ -66,7 +66,8 @@ pub async fn run(plan: Plan, driver: &[OsString], options: Options) -> Exit {
     let report = runner.run(plan, interrupted).await?;
     drop(display);
 
-    print(&report::terminal(&report, std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none()));
+    let printed =
+        print(&report::terminal(&report, std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none()));
     let texts = [
         (&options.json, report::json(&report)),
         (&options.junit, report::junit(&report)?),
@@ -75,7 +76,7 @@ pub async fn run(plan: Plan, driver: &[OsString], options: Options) -> Exit {
     // One report that cannot be written does not cost the others.
     let written: Vec<_> =
         texts.iter().filter_map(|(path, text)| Some(write_whole(path.as_ref()?, text.as_bytes()))).collect();
-    written.into_iter().collect::<Result<(), _>>()?;
+    written.into_iter().chain([printed]).collect::<Result<(), _>>()?;
     Ok(match report.status {
         Status::Passed => 0,
         Status::Failed => EXPECTATION_FAILED,

@@ -39,6 +39,6 @@ pub async fn inject(args: Args) -> Exit {
         None => "stays until it is cleared".into(),
     };
     let off = if armed.armed { "" } else { "is off now, by its own time keys, and " };
-    print(&format!("Armed `{}` on {}: {}. It {off}{ends}.\n", armed.name, args.proxy, armed.description));
+    print(&format!("Armed `{}` on {}: {}. It {off}{ends}.\n", armed.name, args.proxy, armed.description))?;
     Ok(0)
 }

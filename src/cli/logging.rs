@@ -20,7 +20,7 @@ pub struct Args {
     #[arg(long, env = "TARPIT_LOG_FORMAT", value_name = "FORMAT", default_value = "text", ignore_case = true)]
     log_format: Format,
     /// Log a line for each exchange, with the rules that fired
-    #[arg(long, env = "TARPIT_LOG_EXCHANGES", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, env = "TARPIT_LOG_EXCHANGES", value_parser = crate::units::boolean)]
     pub log_exchanges: bool,
 }
 

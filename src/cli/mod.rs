@@ -21,6 +21,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::net::supervisor;
+
 const EXPECTATION_FAILED: u8 = 1;
 const COULD_NOT_RUN: u8 = 2;
 
@@ -64,6 +66,9 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|first| first == supervisor::COMMAND) {
+        return supervisor::supervise(std::env::args_os().skip(2)).unwrap_or(COULD_NOT_RUN.into());
+    }
     let exit = match Cli::parse().command {
         Command::Run(args) => block_on(run::run(*args)),
         Command::Demo(options) => block_on(demo::demo(*options)),
@@ -92,7 +97,7 @@ pub fn main() -> ExitCode {
 fn generate(write: impl FnOnce(&mut Vec<u8>) -> Result<(), Box<dyn std::error::Error>>) -> Exit {
     let mut text = Vec::new();
     write(&mut text)?;
-    print(&String::from_utf8_lossy(&text));
+    print(&String::from_utf8_lossy(&text))?;
     Ok(0)
 }
 
@@ -103,7 +108,18 @@ fn block_on(command: impl Future<Output = Exit>) -> Exit {
     exit
 }
 
-/// A reader that has gone away, such as `head`, is no reason to fail.
-fn print(text: &str) {
-    let _ = std::io::stdout().write_all(text.as_bytes());
+/// A reader that has gone away, such as `head`, is no reason to fail. A full disk is.
+fn print(text: &str) -> Result<(), String> {
+    print_if_read(text).map(drop)
+}
+
+/// Returns whether anyone is still reading.
+fn print_if_read(text: &str) -> Result<bool, String> {
+    let mut stdout = std::io::stdout();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(format!("cannot write the output: {error}"))
+        }
+        written => Ok(written.is_ok()),
+    }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use tokio::process::Command;
+
 use tokio::signal::unix::{self, SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
@@ -66,7 +66,11 @@ pub async fn run(args: Args) -> Exit {
     let mut watcher = Watcher::new(Inputs { paths: args.paths, flags });
     let config = watcher.load()?;
     let (mut stops, hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
-    let options = Options { forgets_old_trouble: args.command.is_empty(), ..Options::default() };
+    let options = Options {
+        forgets_old_trouble: args.command.is_empty(),
+        remembers_rules: args.require_fired,
+        ..Options::default()
+    };
     let process = args.common.start(TakenAdminPort::Fail, options).await?;
     if config.proxies.is_empty() && process.admin_address().is_none() {
         return Err("there is nothing to run: give a rule file, --listen and --upstream, or an admin address".into());
@@ -78,8 +82,12 @@ pub async fn run(args: Args) -> Exit {
     let variables = process.announce()?;
     tracing::info!("ready");
 
-    let start = |(program, arguments)| Child::start(Command::new(program).args(arguments).envs(variables));
-    let mut child = args.command.split_first().map(start).transpose()?;
+    let mut child = match args.command.split_first() {
+        Some((program, arguments)) => {
+            Some(Child::start(Child::command(program).args(arguments).envs(variables)).await?)
+        }
+        None => None,
+    };
     let (status, stop) = tokio::select! {
         error = follow_files(watcher, hangups, &process) => return Err(error.into()),
         status = wait_for(&mut child) => (status?, None),
@@ -91,6 +99,9 @@ pub async fn run(args: Args) -> Exit {
     let status = match stop {
         Some(stop) => shut_down(stop, &mut stops, &mut child, process.engine(), args.drain).await?,
         None => {
+            if let Some(child) = &mut child {
+                child.stop(Signal::TERM, args.drain).await?;
+            }
             // The faults stay, since lifting them could forward requests whose callers have just left.
             process.engine().wait_for_connections(SETTLING_TIME).await;
             process.engine().close_spools(SETTLING_TIME).await;
@@ -100,16 +111,23 @@ pub async fn run(args: Args) -> Exit {
 
     let summaries: Vec<_> = setups.iter().map(|(proxy, setup)| summarise(process.engine(), proxy, setup)).collect();
     if child.is_some() || args.require_fired {
-        print(&(report::summary(&summaries) + &report::findings("Findings", &finding::of_proxies(process.engine()))));
+        print(&(report::summary(&summaries) + &report::findings("Findings", &finding::of_proxies(process.engine()))))?;
     }
-    let mut all_fired = true;
-    for (proxy, setup) in setups.iter().filter(|_| args.require_fired) {
-        for armed in setup.rules.all().iter().filter(|armed| armed.switch.fired() == 0 && !armed.rule.is_on_request()) {
-            print(&format!("FAILED: the rule `{}` of the proxy `{}` never fired\n", armed.rule.name, proxy.name));
-            all_fired = false;
-        }
+    let missed = if args.require_fired { missed_faults(process.engine()) } else { String::new() };
+    print(&missed)?;
+    Ok(if status == 0 && !missed.is_empty() { EXPECTATION_FAILED } else { status })
+}
+
+/// A line for each rule that never fired. A run without any rule has missed its fault too.
+fn missed_faults(engine: &Engine) -> String {
+    let rules = engine.fired_rules();
+    let silent = rules.iter().filter(|(_, has_fired)| !**has_fired);
+    match rules.is_empty() {
+        true => "FAILED: no rule fired, because none was armed or asked for\n".into(),
+        false => silent
+            .map(|((proxy, rule), _)| format!("FAILED: the rule `{rule}` of the proxy `{proxy}` never fired\n"))
+            .collect(),
     }
-    Ok(if status == 0 && !all_fired { EXPECTATION_FAILED } else { status })
 }
 
 async fn wait_for(child: &mut Option<Child>) -> std::io::Result<u8> {
@@ -128,19 +146,20 @@ async fn shut_down(
     patience: Duration,
 ) -> std::io::Result<u8> {
     tracing::info!("lifting all faults, and draining for up to {}", units::Time(patience));
-    child.iter().for_each(|child| child.signal(stop));
     let command_ended = async {
         if let Some(child) = child {
-            child.ended_within(patience).await;
+            let _ = child.stop(stop, patience).await;
         }
     };
     tokio::select! {
-        _ = async { tokio::join!(engine.drain(patience), command_ended) } => {}
+        // The command comes first, so that it has its signal before any fault is lifted.
+        _ = async { tokio::join!(biased; command_ended, engine.drain(patience)) } => {}
         _ = stops.next() => {}
     }
-    let Some(child) = child else { return Ok(0) };
-    child.signal(Signal::KILL);
-    child.wait().await
+    match child {
+        Some(child) => child.stop(Signal::KILL, Duration::ZERO).await,
+        None => Ok(0),
+    }
 }
 
 /// Applies changed files, and keeps the old rules running if they are bad.

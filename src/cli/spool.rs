@@ -124,7 +124,7 @@ pub async fn spool(args: Args) -> Exit {
         (Verb::Read, Some(_)) => format!("{answer:#}\n"),
         (Verb::Retry, _) => format!("Retried: {}.\n", answer["retried"]),
         (Verb::Purge, _) => format!("Purged: {}.\n", answer["purged"]),
-    });
+    })?;
     Ok(0)
 }
 

@@ -1,12 +1,12 @@
 //! `tarpit status`
 
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::time::Duration;
 
 use http::Method;
 use serde_json::Value;
 
-use super::{Exit, steering};
+use super::{Exit, print_if_read, steering};
 use crate::admin::{Overview, path_of};
 use crate::proxy::ProxyStatus;
 use crate::report::{self, table};
@@ -43,7 +43,7 @@ pub async fn status(args: Args) -> Exit {
             let Overview { proxies, findings } = serde_json::from_value(answer)?;
             tables(&proxies) + &report::findings("Findings", &findings)
         };
-        if write!(std::io::stdout(), "{between}{text}").is_err() || !args.watch {
+        if !print_if_read(&format!("{between}{text}"))? || !args.watch {
             return Ok(0);
         }
         tokio::time::sleep(Duration::from_secs(1)).await;

@@ -4,15 +4,18 @@ mod conflicts;
 mod files;
 mod proxy;
 mod tls;
+mod toxic;
 mod toxiproxy;
 mod upstream;
 mod watch;
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 pub use files::Files;
 pub use proxy::{OTHER_ROUTE, ProxyConfig, Route};
 pub use tls::{ListenerTls, read_client_tls};
+pub use toxic::{GoObject, Toxic};
 pub use toxiproxy::toxiproxy_address;
 pub use upstream::{Scheme, UpstreamConfig, read_url};
 pub use watch::Watcher;
@@ -63,8 +66,17 @@ impl Config {
         let (mut seed, mut proxies, mut listed) = (None, Vec::new(), Vec::new());
         for document in &documents {
             if document.is_list() {
-                listed.extend_from_slice(document.list()?);
+                // In Toxiproxy, a later entry takes the place of an earlier one of the same name.
+                let mut names = HashSet::new();
+                let is_last = |entry: &&Node| {
+                    entry.get("name").and_then(|name| name.text().ok()).is_none_or(|name| names.insert(name.to_owned()))
+                };
+                let latest: Vec<_> = document.list()?.iter().rev().filter(is_last).collect();
+                listed.extend(latest.into_iter().rev().cloned());
                 continue;
+            }
+            if let Some(list) = document.get("proxies").filter(|proxies| proxies.is_list()) {
+                return Err(list.mistake("`proxies` maps each name to its proxy: write `NAME: { listen: …, upstream: … }`. For Toxiproxy's format, make the whole file a bare list"));
             }
             let fields = document.sections(&["seed", "proxies"])?;
             match (seed, fields.read("seed", units::whole)?) {

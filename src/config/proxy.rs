@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{Files, ListenerTls, UpstreamConfig};
+use super::{Files, ListenerTls, Toxic, UpstreamConfig};
 use crate::fault::{Protocol, Stage};
 use crate::guard::Guard;
 use crate::net;
@@ -12,18 +12,33 @@ use crate::syntax::{Mistake, Node};
 /// The `route` label of traffic that no route matches.
 pub const OTHER_ROUTE: &str = "other";
 const MAX_ROUTES: usize = 1_000;
-const KEYS: [&str; 9] =
-    ["listen", "upstream", "routes", "rules", "guards", "host", "tls", "upstream_tls", "envoy_headers"];
+const KEYS: [&str; 10] = [
+    "listen",
+    "upstream",
+    "routes",
+    "rules",
+    "guards",
+    "host",
+    "tls",
+    "upstream_tls",
+    "envoy_headers",
+    "always_replies",
+];
 
+#[derive(Clone)]
 pub struct ProxyConfig {
     pub name: String,
     pub listen: SocketAddr,
     pub is_listening: bool,
+    /// `listen` as a Toxiproxy client wrote it, which that client expects back until the proxy has listened.
+    pub listen_as_written: Option<String>,
     pub tls: Option<ListenerTls>,
     pub upstream: UpstreamConfig,
     pub routes: Vec<Route>,
     pub rules: Vec<Rule>,
     pub guards: Vec<Guard>,
+    /// Those of a Toxiproxy file.
+    pub toxics: Vec<Toxic>,
     /// A hash of the file that it stands in.
     pub text: u64,
 }
@@ -65,6 +80,8 @@ impl ProxyConfig {
             rules,
             guards,
             is_listening: true,
+            listen_as_written: None,
+            toxics: Vec::new(),
             text: node.source_hash(),
         })
     }
@@ -75,7 +92,7 @@ fn read_routes(node: &Node, protocol: Protocol) -> Result<Vec<Route>, Mistake> {
         return Err(extra.mistake(format!("a proxy takes at most {MAX_ROUTES} routes")));
     }
     let read = |(name, node): &(Node, Node)| {
-        let fields = node.fields(&[&Matcher::KEYS[..], &["streaming"]].concat())?;
+        let fields = Matcher::filled(node)?.fields(&[&Matcher::KEYS[..], &["streaming"]].concat())?;
         fields.forbid(&["route", "status"], "cannot select a route, which is chosen from the request alone")?;
         Ok(Route {
             name: name.read(rule::read_name)?,

@@ -9,6 +9,7 @@ use crate::fault::Protocol;
 use crate::net::tls::{self, Certificates, Identity, Trust, UpstreamTls};
 use crate::syntax::{Fields, Mistake, Node};
 
+#[derive(Clone)]
 pub struct ListenerTls {
     /// Empty for `auto`.
     pub identities: Vec<Identity>,
@@ -25,13 +26,16 @@ impl ListenerTls {
         known_as: &[String],
         files: &mut Files,
     ) -> Result<Option<Self>, Mistake> {
-        if !node.is_map() && !node.choice(&[("auto", true), ("off", false), ("false", false)])? {
+        if !node.is_map()
+            && (node.flag().is_ok_and(|is_on| !is_on) || !node.choice(&[("auto", true), ("off", false)])?)
+        {
             return Ok(None);
         }
         let fields = node.fields_or_short("", &["cert", "key", "sni", "auto", "client_ca", "alpn"])?;
+        let auto = fields.get("auto").filter(|auto| !auto.flag().is_ok_and(|is_on| !is_on));
         let mut names: Vec<String> = ["localhost", "127.0.0.1", "::1"].map(String::from).into();
         let mut identities = Vec::new();
-        if node.is_map() && fields.get("auto").is_none() {
+        if node.is_map() && auto.is_none() {
             identities.push(identity(&fields, files)?);
             for pair in fields.with("sni", Node::list)?.unwrap_or_default() {
                 identities.push(identity(&pair.fields(&["cert", "key"])?, files)?);
@@ -39,7 +43,7 @@ impl ListenerTls {
         } else {
             fields.forbid(&["cert", "key", "sni"], "cannot go with `auto`, which makes its own certificate")?;
             names.extend(known_as.iter().filter(|name| certificate_name(name).is_ok()).cloned());
-            let more = fields.get("auto").filter(|auto| !auto.flag().is_ok_and(|on| on));
+            let more = auto.filter(|auto| auto.flag().is_err());
             names.extend(
                 more.map(|more| more.one_or_more(|name| name.read(certificate_name))).transpose()?.unwrap_or_default(),
             );

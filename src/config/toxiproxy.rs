@@ -2,19 +2,39 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
-use super::{ProxyConfig, Scheme, UpstreamConfig};
+use serde_json::Value;
+
+use super::{ProxyConfig, Scheme, Toxic, UpstreamConfig};
 use crate::net::{self, Endpoint};
 use crate::syntax::{Mistake, Node};
 
 impl ProxyConfig {
     /// Toxiproxy takes any text for an upstream, and fails only when it dials.
-    pub fn like_toxiproxy(name: &str, listen: SocketAddr, upstream: &str, enabled: bool) -> ProxyConfig {
+    pub fn like_toxiproxy(
+        name: &str,
+        (listen, written): (SocketAddr, &str),
+        upstream: &str,
+        enabled: bool,
+    ) -> ProxyConfig {
         let on_loopback = upstream.strip_prefix(':').unwrap_or(upstream);
         let endpoint =
             Endpoint::parse(on_loopback, None).unwrap_or_else(|_| Endpoint { host: upstream.to_owned(), port: 0 });
         let upstream = UpstreamConfig::plain(Scheme::Tcp, endpoint, upstream);
-        let (tls, routes, rules, guards, text) = Default::default();
-        ProxyConfig { name: name.to_owned(), listen, is_listening: enabled, tls, upstream, routes, rules, guards, text }
+        let (tls, routes, rules, guards, toxics, text) = Default::default();
+        let (name, listen_as_written) = (name.to_owned(), Some(written.to_owned()));
+        ProxyConfig {
+            name,
+            listen,
+            listen_as_written,
+            is_listening: enabled,
+            tls,
+            upstream,
+            routes,
+            rules,
+            guards,
+            toxics,
+            text,
+        }
     }
 }
 
@@ -37,7 +57,39 @@ pub(super) fn read_entry(entry: &Node) -> Result<ProxyConfig, Mistake> {
             entry.mistake(format!("a list is read as Toxiproxy's config, where each proxy needs `{key}`"))
         })
     };
-    let listen = field("listen").unwrap_or(&Node::literal("", "")).read(toxiproxy_address)?;
+    let every_interface = Node::literal("", "");
+    let (listen, upstream) = (field("listen").unwrap_or(&every_interface), required("upstream")?);
     let enabled = field("enabled").map(Node::flag).transpose()?.unwrap_or(true);
-    Ok(ProxyConfig::like_toxiproxy(required("name")?.text()?, listen, required("upstream")?.text()?, enabled))
+    let listen = (listen.read(toxiproxy_address)?, listen.text()?);
+    let mut proxy = ProxyConfig::like_toxiproxy(required("name")?.text()?, listen, upstream.text()?, enabled);
+    // A disabled proxy may be a placeholder, whose upstream a test sets later.
+    if enabled && proxy.upstream.endpoint.port == 0 {
+        return Err(upstream.mistake("an upstream here is a host and a port without a scheme, as in `localhost:5432`"));
+    }
+    for node in field("toxics").map_or(Ok(&[][..]), Node::list)? {
+        let toxic = read_toxic(node).map_err(|cause| node.mistake(cause.trim_start_matches("bad request body: ")))?;
+        if proxy.toxics.iter().any(|known| known.name == toxic.name) {
+            return Err(node.mistake(format!("two toxics are named `{}`: give one a `name`", toxic.name)));
+        }
+        proxy.toxics.push(toxic);
+    }
+    proxy.text = entry.source_hash();
+    Ok(proxy)
+}
+
+fn read_toxic(node: &Node) -> Result<Toxic, String> {
+    // The tree keeps every value as text, and a toxic's numbers have to be numbers again.
+    let as_number = |value: &mut Value| {
+        *value = value.as_str().and_then(|text| text.parse().ok()).map_or(value.clone(), Value::Number)
+    };
+    let mut keys = node.to_json();
+    for (key, value) in keys.as_object_mut().into_iter().flatten() {
+        match value {
+            Value::Object(attributes) => attributes.values_mut().for_each(as_number),
+            _ if key.eq_ignore_ascii_case("toxicity") => as_number(value),
+            _ => {}
+        }
+    }
+    let keys = serde_json::from_value(keys).map_err(|_| "a toxic is an object with a `type` and `attributes`")?;
+    Toxic::new(&keys)?.updated(&keys)
 }

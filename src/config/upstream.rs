@@ -28,6 +28,21 @@ const SCHEMES: [(&str, Scheme); 5] = [
     ("tls", Scheme::Tls),
 ];
 
+const OTHER_PORTS: [(u16, &str); 12] = [
+    (1433, "SQL Server"),
+    (1521, "Oracle"),
+    (1883, "MQTT"),
+    (3306, "MySQL"),
+    (4222, "NATS"),
+    (5432, "PostgreSQL"),
+    (5672, "RabbitMQ"),
+    (6379, "Redis"),
+    (9042, "Cassandra"),
+    (9092, "Kafka"),
+    (11211, "Memcached"),
+    (27017, "MongoDB"),
+];
+
 #[derive(Clone)]
 pub struct UpstreamConfig {
     pub scheme: Scheme,
@@ -37,6 +52,10 @@ pub struct UpstreamConfig {
     /// Sent in place of the caller's `Host`.
     pub host: Option<Authority>,
     pub tls: Option<Arc<UpstreamTls>>,
+    /// On TCP: every message of a caller gets a reply, so one that has had none is known to be waiting.
+    pub always_replies: bool,
+    /// Whether the scheme was left out, so that HTTP is only assumed.
+    pub is_scheme_assumed: bool,
     /// Of the TLS settings and their files, to tell whether a reload changed them.
     tls_hash: u64,
 }
@@ -68,7 +87,11 @@ impl UpstreamConfig {
         }
         if scheme.protocol() == Protocol::Tcp {
             proxy.forbid(&["host"], "needs an HTTP upstream, and this one is raw TCP")?;
+        } else {
+            proxy.forbid(&["always_replies"], "is for raw TCP: on HTTP every request has an answer")?;
         }
+        upstream.always_replies = proxy.with("always_replies", Node::flag)?.unwrap_or(false);
+        upstream.is_scheme_assumed = !node.text()?.contains("://");
         let default = Node::literal("", if scheme == Scheme::Https { "upstream" } else { "keep" });
         upstream.host =
             proxy.get("host").unwrap_or(&default).read(|text| match text.trim().to_lowercase().as_str() {
@@ -84,7 +107,31 @@ impl UpstreamConfig {
     }
 
     pub(super) fn plain(scheme: Scheme, endpoint: Endpoint, written: &str) -> UpstreamConfig {
-        UpstreamConfig { scheme, endpoint, written: written.into(), host: None, tls: None, tls_hash: 0 }
+        UpstreamConfig {
+            scheme,
+            endpoint,
+            written: written.into(),
+            host: None,
+            tls: None,
+            tls_hash: 0,
+            always_replies: false,
+            is_scheme_assumed: false,
+        }
+    }
+
+    /// What to write for an upstream that does not speak HTTP.
+    pub fn tcp_advice(&self) -> String {
+        let scheme = if self.tls.is_some() { "tls" } else { "tcp" };
+        format!(
+            "if this is a database or another protocol than HTTP, write the upstream as `{scheme}://{}`",
+            self.endpoint
+        )
+    }
+
+    /// A warning for an upstream that is taken for HTTP, although its port is known for another protocol.
+    pub fn doubt(&self) -> Option<String> {
+        let (_, name) = OTHER_PORTS.iter().find(|(port, _)| self.is_scheme_assumed && *port == self.endpoint.port)?;
+        Some(format!("an upstream without a scheme is taken for HTTP, but its port is {name}'s: {}", self.tcp_advice()))
     }
 
     /// What a stored message remembers it by, so this is part of the spool's format.
@@ -105,8 +152,8 @@ impl UpstreamConfig {
 
 impl PartialEq for UpstreamConfig {
     fn eq(&self, other: &Self) -> bool {
-        (self.scheme, &self.endpoint, &self.written, &self.host, self.tls_hash)
-            == (other.scheme, &other.endpoint, &other.written, &other.host, other.tls_hash)
+        (self.scheme, &self.endpoint, &self.written, &self.host, self.tls_hash, self.always_replies)
+            == (other.scheme, &other.endpoint, &other.written, &other.host, other.tls_hash, other.always_replies)
     }
 }
 
@@ -117,6 +164,9 @@ pub fn read_url(text: &str) -> Result<(Scheme, Endpoint), String> {
         return Err(match scheme.as_str() {
             "ws" => "WebSocket starts as HTTP: write `http://`".into(),
             "wss" | "grpcs" => format!("`{scheme}` is HTTP over TLS: write `https://`"),
+            "postgres" | "postgresql" | "mysql" | "redis" | "amqp" | "mongodb" => {
+                format!("tarpit relays `{scheme}` as raw TCP: write `tcp://HOST:PORT`")
+            }
             "grpc" => "gRPC is HTTP/2: write `h2c://`, or `https://` with TLS".into(),
             _ => unknown("scheme", &scheme, SCHEMES.iter().map(|(name, _)| *name)),
         });

@@ -93,7 +93,7 @@ impl<'a> Conductor<'a> {
             }
             self.enter(index, config).await?;
             if let Some(mut command) = command.take() {
-                *driver = Some(Child::start_group(&mut command)?);
+                *driver = Some(Child::start_group(&mut command).await?);
             }
             let (mut next, end) = (self.bounds[index], self.bounds[index + 1]);
             while next < end {
@@ -152,7 +152,7 @@ impl<'a> Conductor<'a> {
                     None => &overall,
                 };
                 let value = figures.get(&condition.key).copied().filter(|value| condition.holds(*value))?;
-                Some(format!("{} (measured {})", condition.comparison(), condition.unit.show(Some(value))))
+                Some(format!("{} (measured {})", condition.comparison(), condition.show(value)))
             };
             if let Some(reasons) = conditions.iter().map(met).collect::<Option<Vec<_>>>() {
                 return Err(Cut::Aborted(reasons.join(" and ")));

@@ -45,6 +45,13 @@ impl Condition {
         format!("{} {name} {measure} {}", subject.word(), comparisons.join(" and "))
     }
 
+    /// With as many digits as it takes for the figure to agree with the verdict.
+    pub fn show(&self, value: f64) -> String {
+        let agrees =
+            |shown: &String| read_quantity(shown, self.unit).is_ok_and(|read| self.holds(read) == self.holds(value));
+        (0..9).map(|more| self.unit.show_with(value, more)).find(agrees).unwrap_or_else(|| self.unit.show(Some(value)))
+    }
+
     pub fn holds(&self, value: f64) -> bool {
         // So that 7 of 100 equals 7%, although neither is exact in binary.
         let rounded = |number: f64| (number * 1e9).round();
@@ -162,20 +169,19 @@ fn read_comparison(text: &str, unit: Unit) -> Result<Comparison, String> {
         }
         None => return Err(format!("`{text}` needs a comparison: write \"< {text}\" or \">= {text}\", in quotes")),
     };
+    Ok(Comparison { allowed, bound: read_quantity(quantity, unit)?, written: format!("{sign} {quantity}") })
+}
+
+fn read_quantity(text: &str, unit: Unit) -> Result<f64, String> {
     let number = || {
-        quantity
-            .parse()
-            .ok()
-            .filter(|number: &f64| number.is_finite())
-            .ok_or_else(|| format!("`{quantity}` is not a number"))
+        text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or_else(|| format!("`{text}` is not a number"))
     };
-    let bound = match unit {
-        Unit::Count | Unit::Number => number()?,
-        Unit::Share => units::share(quantity)?,
-        Unit::Milliseconds => units::duration(quantity)?.as_secs_f64() * 1e3,
-        Unit::PerSecond => number().or_else(|_| units::frequency(quantity))?,
-    };
-    Ok(Comparison { allowed, bound, written: format!("{sign} {quantity}") })
+    match unit {
+        Unit::Count | Unit::Number => number(),
+        Unit::Share => units::share(text),
+        Unit::Milliseconds => Ok(units::duration(text)?.as_secs_f64() * 1e3),
+        Unit::PerSecond => number().or_else(|_| units::frequency(text)),
+    }
 }
 
 fn one_of<T: Clone>(node: &Node, what: &str, known: &[(&str, T)]) -> Result<T, Mistake> {
@@ -187,5 +193,29 @@ fn one_of<T: Clone>(node: &Node, what: &str, known: &[(&str, T)]) -> Result<T, M
 impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.phase.as_ref().map_or("whole run", |(_, name)| name), self.comparison())
+    }
+}
+
+#[test]
+fn a_figure_reads_back_as_itself_and_agrees_with_its_verdict() {
+    use rand::{RngExt, SeedableRng};
+
+    let condition = |text: &str, unit| {
+        let comparisons = vec![read_comparison(text, unit).unwrap()];
+        Condition { phase: None, key: Subject::Load.key("l", "success"), unit, comparisons, entry: 0 }
+    };
+    assert_eq!(condition(">= 99.9%", Unit::Share).show(2_996.0 / 3_000.0), "99.87%");
+    assert_eq!(condition("< 100ms", Unit::Milliseconds).show(99.96), "99.96 ms");
+    let mut rng = rand::rngs::Xoshiro256PlusPlus::seed_from_u64(1);
+    for _ in 0..2_000 {
+        for (unit, largest) in
+            [(Unit::Share, 1.0), (Unit::Milliseconds, 1e5), (Unit::PerSecond, 1e3), (Unit::Number, 10.0)]
+        {
+            let value = largest * rng.random_range(0.1..1.0);
+            let rounded = unit.show(Some(value));
+            assert!((read_quantity(&rounded, unit).unwrap() / value - 1.0).abs() < 0.006, "{value} as {rounded}");
+            let condition = condition(&format!(">= {rounded}"), unit);
+            assert_eq!(condition.holds(read_quantity(&condition.show(value), unit).unwrap()), condition.holds(value));
+        }
     }
 }

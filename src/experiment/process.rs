@@ -4,7 +4,6 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use tokio::process::Command;
 use tokio::time::timeout;
 
 use super::target::{Addresses, Known, Target};
@@ -72,13 +71,13 @@ impl Process {
             return Err(blame("has not been started, but something answers at its `ready` address: stop that first"));
         }
         let stderr = std::io::stderr().as_fd().try_clone_to_owned().map_err(|error| error.to_string())?;
-        let mut command = Command::new(&self.command[0]);
+        let mut command = Child::command(&self.command[0]);
         command
             .args(&self.command[1..])
             .envs(variables.iter().chain(&self.env).cloned())
             .current_dir(&self.folder)
             .stdout(stderr);
-        let mut child = Child::start_group(&mut command).map_err(|error| blame(&format!("failed: {error}")))?;
+        let mut child = Child::start_group(&mut command).await.map_err(|error| blame(&format!("failed: {error}")))?;
         let deadline = Instant::now() + self.ready_within;
         while let Err(cause) = self.probe().await {
             if let Some(status) = child.ended_within(PROBE_INTERVAL).await {
@@ -95,9 +94,11 @@ impl Process {
         let probe = async {
             match &self.ready {
                 None => Ok(()),
-                Some(Probe::Connect(endpoint)) => {
-                    Dialer::new(endpoint.clone()).connect(None).await.map(drop).map_err(|error| error.to_string())
-                }
+                Some(Probe::Connect(endpoint)) => Dialer::new(endpoint.clone(), Default::default())
+                    .connect(None)
+                    .await
+                    .map(drop)
+                    .map_err(|error| error.to_string()),
                 Some(Probe::Http(target)) => match target.client(&Addresses::new()).get(&target.path).await {
                     Ok(reply) if reply.status.is_server_error() => Err(format!("it answered {}", reply.status)),
                     reply => reply.map(drop).map_err(|failure| failure.to_string()),

@@ -10,7 +10,6 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 use rustix::process::Signal;
-use tokio::process::Command;
 
 use super::conductor::{Conductor, Progress};
 use super::load::{self, Ledger};
@@ -121,8 +120,11 @@ impl Runner<'_> {
             Workers::start("load", 1, Some(self.engine.metrics.timer_lateness())).map_err(|error| error.to_string())?;
         let mut bounds = vec![Instant::now() + LEAD_TIME];
         scenario.phases.iter().for_each(|phase| bounds.push(bounds[bounds.len() - 1] + phase.length));
-        let ledgers: Vec<_> =
-            scenario.loads.iter().map(|load| Arc::new(Mutex::new(Ledger::new(load, &bounds)))).collect();
+        let ledgers: Vec<_> = scenario
+            .loads
+            .iter()
+            .map(|load| Arc::new(Mutex::new(Ledger::new(load, &bounds, |at| !scenario.phases[at].faults.is_empty()))))
+            .collect();
         for (load, ledger) in scenario.loads.iter().cloned().zip(ledgers.iter().cloned()) {
             let (meter, addresses, seed) = (meters.load(&load.name), addresses.clone(), results.seed);
             thread.on_next(move || load::generate(load, ledger, meter, &addresses, seed));
@@ -136,7 +138,7 @@ impl Runner<'_> {
             bounds[0],
         );
         let driver = self.driver.split_first().map(|(program, arguments)| {
-            let mut command = Command::new(program);
+            let mut command = Child::command(program);
             command.args(arguments).envs(variables).env("TARPIT_VARIANT", &variant.name);
             command
         });
@@ -169,9 +171,9 @@ impl Runner<'_> {
         drop(load);
         self.engine.wait_for_connections(Duration::from_millis(50)).await;
         self.engine.clear(None, None, "the end of the variant").await?;
-        let driver = driver.map(|driver| driver.stop(Signal::INT, PATIENCE));
-        join_all(driver.into_iter().chain(processes.into_iter().map(|(_, child)| child.stop(Signal::TERM, PATIENCE))))
-            .await;
+        let children =
+            processes.into_iter().map(|(_, child)| (child, Signal::TERM)).chain(driver.zip(Some(Signal::INT)));
+        join_all(children.map(async |(mut child, signal)| child.stop(signal, PATIENCE).await)).await;
         drop(services);
         self.engine.wait_for_connections(Duration::from_millis(200)).await;
         self.engine.apply(Config::default()).await?;

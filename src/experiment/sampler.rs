@@ -33,6 +33,9 @@ const RECENT: Duration = Duration::from_secs(2);
 const SATURATED_AFTER: Duration = Duration::from_millis(400);
 const MIN_RECENT_REQUESTS: u64 = 5;
 
+/// The proxy, name and phase of each rule that has fired.
+pub type Fired = BTreeSet<(String, String, usize)>;
+
 /// The running parts of a variant, in the order of its scenario.
 pub struct Sources<'a> {
     pub engine: &'a Engine,
@@ -52,10 +55,9 @@ pub struct Sampler<'a> {
     figures: Vec<Figures>,
     /// What each counter read at the last tick, by its key and its proxy.
     counted: BTreeMap<(Key, String), u64>,
-    /// With how often each had fired. A rule that is armed again is a new switch.
-    rules: HashMap<*const Switch, (String, Arc<Switch>, u64)>,
-    /// The proxy and name of each rule that has fired.
-    pub fired: BTreeSet<(String, String)>,
+    /// With its proxy, how often it had fired, and its latest phase. A rule that is armed again is a new switch.
+    rules: HashMap<*const Switch, (String, Arc<Switch>, u64, usize)>,
+    pub fired: Fired,
     /// For each tick: when it began, its phase, and what ended during it for each load.
     recent: VecDeque<(Instant, usize, Vec<Tally>)>,
     point: Point,
@@ -134,7 +136,7 @@ impl<'a> Sampler<'a> {
             hops.sort_by_cached_key(|hop| {
                 self.sources.scenario.names(Subject::Proxy).position(|name| name == hop.name)
             });
-            hops.iter_mut().for_each(|hop| hop.has_fault = self.fired.iter().any(|(proxy, _)| *proxy == hop.name));
+            hops.iter_mut().for_each(|hop| hop.has_fault = self.fired.iter().any(|(proxy, ..)| *proxy == hop.name));
             self.observed.hops = hops;
         }
     }
@@ -145,8 +147,20 @@ impl<'a> Sampler<'a> {
         self.sources.ledgers.iter().for_each(|ledger| ledger.lock().add_figures(phase, now, &mut figures));
         for proxy in self.sources.scenario.names(Subject::Proxy) {
             let figure = |measure| figures.get(&Subject::Proxy.key(proxy, measure)).copied().unwrap_or(0.0);
-            if let (ok, requests @ 1.0..) = (figure("ok"), figure("requests") + figure("stuck")) {
-                figures.insert(Subject::Proxy.key(proxy, "success"), ok / requests);
+            let phases = phase.map_or(0..self.sources.scenario.phases.len(), |phase| phase..phase + 1);
+            let stuck_in = |phase: usize| self.figures[phase].get(&Subject::Proxy.key(proxy, "stuck")).copied();
+            // What was stuck when a phase ended has not succeeded, whatever became of it later.
+            let (all, stuck) = (
+                figure("requests") + figure("stuck"),
+                phases.clone().filter_map(stuck_in).fold(figure("stuck"), f64::max),
+            );
+            let ok = figure("ok").min((all - stuck).max(0.0));
+            figures.insert(Subject::Proxy.key(proxy, "stuck"), stuck);
+            // An outage turns calls away unseen, so the share among the others would flatter it.
+            if all > 0.0
+                && !self.sources.scenario.phases[phases].iter().any(|phase| phase.outages.iter().any(|at| at == proxy))
+            {
+                figures.insert(Subject::Proxy.key(proxy, "success"), ok / all);
             }
         }
         figures
@@ -222,7 +236,7 @@ impl<'a> Sampler<'a> {
             let good = self.count(phase, key("ok"), "", totals.good);
             *self.point.good_by_proxy.entry(proxy.name.clone()).or_default() += good;
             self.fold(phase, key("stuck"), totals.stuck as f64, |_, newer| newer);
-            let peak = proxy.meter.in_flight.take().1 as f64;
+            let peak = engine.metrics.take_peak(&proxy.name) as f64;
             self.fold(phase, key("in_flight_peak"), peak, f64::max);
             self.point.raise(key("in_flight"), Some(peak));
             // A load that gives up is the victim of the timers under test, not one of them.
@@ -245,7 +259,9 @@ impl<'a> Sampler<'a> {
         for proxy in self.sources.engine.proxies().iter() {
             let setup = proxy.setup();
             for armed in setup.rules.all() {
-                self.rules.entry(Arc::as_ptr(&armed.switch)).or_insert((proxy.name.clone(), armed.switch.clone(), 0));
+                let new = || (proxy.name.clone(), armed.switch.clone(), 0, 0);
+                self.rules.entry(Arc::as_ptr(&armed.switch)).or_insert_with(new).3 =
+                    phase.min(scenario.phases.len() - 1);
             }
             for posted in setup.guards.iter() {
                 let (key, total) = (Subject::Guard.key(&posted.guard.name, "actions"), posted.meter.total());
@@ -253,9 +269,9 @@ impl<'a> Sampler<'a> {
                 self.count(phase, key, &proxy.name, total);
             }
         }
-        let news = |(proxy, switch, seen): &mut (String, Arc<Switch>, u64)| {
+        let news = |(proxy, switch, seen, latest_phase): &mut (String, Arc<Switch>, u64, usize)| {
             let before = std::mem::replace(seen, switch.fired());
-            self.fired.extend((*seen > before).then(|| (proxy.clone(), switch.name.to_string())));
+            self.fired.extend((*seen > before).then(|| (proxy.clone(), switch.name.to_string(), *latest_phase)));
             (Subject::Rule.key(&switch.name, "fired"), (*seen - before) as f64)
         };
         for (key, fired) in self.rules.values_mut().map(news).collect::<Vec<_>>() {
@@ -287,7 +303,7 @@ impl<'a> Sampler<'a> {
                 *self.point.good_by_proxy.entry(remote.name.clone()).or_default() +=
                     if key.measure == "ok" { count } else { 0 };
                 self.fired.extend(
-                    (key.subject == Subject::Rule && count > 0).then(|| (remote.name.clone(), key.name.clone())),
+                    (key.subject == Subject::Rule && count > 0).then(|| (remote.name.clone(), key.name.clone(), phase)),
                 );
                 self.fold(phase, key, count as f64, |sum, more| sum + more);
             }

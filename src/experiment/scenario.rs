@@ -1,6 +1,7 @@
 //! One variant of an experiment: what runs, and what each phase does to it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use super::service::{self, Service};
 use super::target::Known;
 use super::watch::Watch;
 use crate::config::{Config, Files, ProxyConfig};
+use crate::fault::Step;
 use crate::guard::Guard;
 use crate::report::Subject;
 use crate::rule::{Rule, read_name};
@@ -32,8 +34,14 @@ pub struct Scenario {
     pub phases: Vec<Phase>,
     /// Everything that can be measured, in the order of the file.
     pub subjects: Vec<(Subject, String)>,
-    /// The proxy and name of each rule that ought to fire.
-    pub rules: BTreeSet<(String, String)>,
+    pub armings: Vec<Arming>,
+}
+
+/// A rule that stays armed and unchanged through some phases, and ought to fire during them.
+pub struct Arming {
+    pub proxy: String,
+    pub rule: String,
+    pub phases: Range<usize>,
 }
 
 pub struct Phase {
@@ -45,6 +53,8 @@ pub struct Phase {
     /// Its rules and guards, described.
     pub faults: Vec<String>,
     pub guards: Vec<String>,
+    /// The proxies that have an outage, and so do not see all their calls.
+    pub outages: Vec<String>,
 }
 
 impl Scenario {
@@ -95,11 +105,7 @@ impl Scenario {
             .chain(watches.iter().map(|watch| (Subject::Watch, watch.name.clone())));
         let mut seen = BTreeSet::new();
         let subjects = named.filter(|subject| seen.insert(subject.clone())).collect();
-        let rules = in_phases().flat_map(|(hop, rules, _)| rules.iter().map(move |rule| (hop, rule)));
-        let rules = rules
-            .filter(|(_, rule)| !rule.is_on_request())
-            .map(|(hop, rule)| (hop.clone(), rule.name.to_string()))
-            .collect();
+        let armings = armings(&phases, &remotes);
         let ports = at_rest.iter().map(|proxy| proxy.listen.port()).collect();
         Ok(Scenario {
             services: services.into(),
@@ -111,7 +117,7 @@ impl Scenario {
             ports,
             phases,
             subjects,
-            rules,
+            armings,
         })
     }
 
@@ -144,14 +150,19 @@ fn read_phases(
         let length = fields.require("for", "10s")?.read(units::period)?;
         let all = with_additions(proxies.to_vec(), node)?;
         let (local, remote) = all.split_at(all.len() - remotes.len());
-        let proxies = Config::read_proxies(local, files)?;
+        let mut proxies = Config::read_proxies(local, files)?;
+        // Every call to a stand-in is a GET, whatever work it stands for.
+        let stand_ins = proxies.iter_mut().rev().take(document.entries_at("services")?.len());
+        stand_ins.flat_map(|proxy| &mut proxy.guards).for_each(|guard| guard.spools_reads = true);
         let orders: Vec<_> = remote.iter().map(|(_, node)| Orders::read(node)).collect::<Result<_, _>>()?;
-        let (mut faults, mut guards) = (Vec::new(), Vec::new());
+        let (mut faults, mut guards, mut outages) = (Vec::new(), Vec::new(), Vec::new());
         for (hop, own_rules, own_guards) in hops(&proxies, remotes, &orders) {
+            outages
+                .extend(own_rules.iter().any(|rule| matches!(rule.fault.step, Step::Outage(_))).then(|| hop.clone()));
             faults.extend(own_rules.iter().map(|rule| format!("{rule}, on {hop}")));
             guards.extend(own_guards.iter().map(|guard| format!("{guard}, on {hop}")));
         }
-        phases.push(Phase { name, length, proxies, orders, faults, guards });
+        phases.push(Phase { name, length, proxies, orders, faults, guards, outages });
     }
     if phases.is_empty() {
         return Err(document
@@ -160,6 +171,30 @@ fn read_phases(
             .mistake("there is no phase: add `phases: [{ name: steady, for: 10s }]`"));
     }
     Ok(phases)
+}
+
+fn armings(phases: &[Phase], remotes: &[Arc<Remote>]) -> Vec<Arming> {
+    let (mut armings, mut latest) = (Vec::<Arming>::new(), HashMap::<_, (usize, &Rule)>::new());
+    for (index, phase) in phases.iter().enumerate() {
+        for (proxy, rules, _) in hops(&phase.proxies, remotes, &phase.orders) {
+            for rule in rules.iter().filter(|rule| !rule.is_on_request()) {
+                match latest.get(&(proxy, &rule.name)) {
+                    Some((at, known)) if *known == rule && armings[*at].phases.end == index => {
+                        armings[*at].phases.end += 1
+                    }
+                    _ => {
+                        latest.insert((proxy, &rule.name), (armings.len(), rule));
+                        armings.push(Arming {
+                            proxy: proxy.clone(),
+                            rule: rule.name.to_string(),
+                            phases: index..index + 1,
+                        });
+                    }
+                }
+            }
+        }
+    }
+    armings
 }
 
 /// The name, rules and guards of each proxy, local or remote.

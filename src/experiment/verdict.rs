@@ -1,9 +1,9 @@
 //! Judges what was measured. Nothing passes for lack of evidence.
 
-use std::collections::BTreeSet;
-
 use super::expect::Condition;
 use super::plan::Plan;
+use super::sampler::Fired;
+use super::scenario::Arming;
 use super::story::{story, sweep, sweep_story};
 use crate::report::{Check, Report, Status, Subject, Variant};
 
@@ -11,8 +11,8 @@ pub struct Results {
     pub seed: u64,
     started: jiff::Timestamp,
     pub variants: Vec<Variant>,
-    /// For each variant, the proxy and name of the rules that fired.
-    pub fired: Vec<BTreeSet<(String, String)>>,
+    /// One for each variant.
+    pub fired: Vec<Fired>,
     invalid: Vec<String>,
     pub notes: Vec<String>,
     /// The variant in which the run ended early, and why.
@@ -118,30 +118,39 @@ fn check(condition: &Condition, ran: &Variant) -> Check {
     let value = figure(condition.key.measure).filter(|_| !is_vacuous);
     let status =
         value.map_or(Status::Invalid, |value| if condition.holds(value) { Status::Passed } else { Status::Failed });
-    let measured = if value.is_some() { condition.unit.show(value) } else { "nothing".into() };
+    let measured = value.map_or("nothing".into(), |value| condition.show(value));
     Check { variant: ran.name.clone(), expected: condition.to_string(), measured, status }
 }
 
-fn lack_of_evidence(plan: &Plan, variants: &[Variant], fired: &[BTreeSet<(String, String)>]) -> Vec<String> {
+fn lack_of_evidence(plan: &Plan, variants: &[Variant], fired: &[Fired]) -> Vec<String> {
     let is_seen = |ran: &Variant, subject: Subject, name: &str, measure| {
         ran.whole_run.get(&subject.key(name, measure)).is_some_and(|count| *count > 0.0)
     };
     let mut silent = Vec::new();
     for ((planned, ran), fired_here) in plan.variants.iter().zip(variants).zip(fired) {
-        for rule @ (hop, name) in planned.scenario.rules.difference(fired_here) {
-            // A variant may go round a hop altogether, or say that the rule is to stay silent.
-            let is_bypassed =
-                !is_seen(ran, Subject::Proxy, hop, "in_flight_peak") && fired.iter().any(|other| other.contains(rule));
-            let is_meant = planned.expect.iter().any(|condition| {
-                condition.key == Subject::Rule.key(name, "fired")
-                    && condition.phase.is_none()
-                    && condition.holds(0.0)
-                    && !condition.holds(1.0)
-            });
-            silent.extend(
-                (!is_bypassed && !is_meant)
-                    .then(|| format!("In {}, the rule `{name}` never fired on {hop}.", ran.name)),
-            );
+        for Arming { proxy, rule, phases } in &planned.scenario.armings {
+            let has_fired = |fired: &Fired| {
+                fired.iter().any(|(at, name, phase)| (at, name) == (proxy, rule) && phases.contains(phase))
+            };
+            // A variant may go round a proxy altogether, or say that the rule is to stay silent.
+            let is_bypassed = !is_seen(ran, Subject::Proxy, proxy, "in_flight_peak") && fired.iter().any(has_fired);
+            let is_meant = |phase: usize| {
+                planned.expect.iter().any(|condition| {
+                    condition.key == Subject::Rule.key(rule, "fired")
+                        && condition.phase.as_ref().is_none_or(|(index, _)| *index == phase)
+                        && condition.holds(0.0)
+                        && !condition.holds(1.0)
+                })
+            };
+            if !has_fired(fired_here) && !is_bypassed && !phases.clone().all(is_meant) {
+                let has_fired_earlier_or_later = fired_here.iter().any(|(at, name, _)| (at, name) == (proxy, rule));
+                let when = has_fired_earlier_or_later.then(|| format!(" during {}", ran.phases[phases.start].name));
+                silent.push(format!(
+                    "In {}, the rule `{rule}` never fired on {proxy}{}.",
+                    ran.name,
+                    when.unwrap_or_default()
+                ));
+            }
         }
     }
     let has_traffic = |ran: &&Variant| {

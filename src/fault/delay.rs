@@ -17,9 +17,23 @@ const Z_99: f64 = 2.326_347_874;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Latency {
     Fixed(Duration),
-    Uniform { min: Duration, max: Duration },
-    Normal { mean: Duration, stddev: Duration },
-    LogNormal { p50: Duration, p99: Duration },
+    Uniform {
+        min: Duration,
+        max: Duration,
+    },
+    /// Uniform around `mean`, where a draw below zero is no delay.
+    Jitter {
+        mean: Duration,
+        jitter: Duration,
+    },
+    Normal {
+        mean: Duration,
+        stddev: Duration,
+    },
+    LogNormal {
+        p50: Duration,
+        p99: Duration,
+    },
 }
 
 pub(super) fn read(node: &Node, protocol: Protocol) -> Result<(Point, Step), Mistake> {
@@ -55,6 +69,9 @@ impl Latency {
         let seconds = match *self {
             Latency::Fixed(by) => return by,
             Latency::Uniform { min, max } => return min + (max - min).mul_f64(rng.random()),
+            Latency::Jitter { mean, jitter } => {
+                return (mean + jitter.mul_f64(2.0 * rng.random::<f64>())).saturating_sub(jitter);
+            }
             Latency::Normal { mean, stddev } => {
                 mean.as_secs_f64() + stddev.as_secs_f64() * rng.sample::<f64, _>(StandardNormal)
             }
@@ -71,6 +88,7 @@ impl fmt::Display for Latency {
         match *self {
             Latency::Fixed(by) => Time(by).fmt(f),
             Latency::Uniform { min, max } => write!(f, "{} to {}", Time(min), Time(max)),
+            Latency::Jitter { mean, jitter } => write!(f, "{} give or take {}", Time(mean), Time(jitter)),
             Latency::Normal { mean, stddev } => write!(f, "mean {} stddev {}", Time(mean), Time(stddev)),
             Latency::LogNormal { p50, p99 } => write!(f, "p50 {} p99 {}", Time(p50), Time(p99)),
         }
@@ -89,6 +107,7 @@ mod tests {
         let ms = Duration::from_millis;
         for (latency, expected) in [
             (Latency::Fixed(ms(7)), [7.0, 7.0]),
+            (Latency::Jitter { mean: ms(30), jitter: ms(50) }, [30.0, 79.0]),
             (Latency::Uniform { min: ms(100), max: ms(200) }, [150.0, 199.0]),
             (Latency::Normal { mean: ms(100), stddev: ms(20) }, [100.0, 146.5]),
             (Latency::LogNormal { p50: ms(80), p99: ms(900) }, [80.0, 900.0]),

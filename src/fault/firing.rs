@@ -1,18 +1,22 @@
 //! A rule that has drawn one exchange. It counts as fired only once its point is reached.
 
 use std::pin::Pin;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Context;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rand::rngs::Xoshiro256PlusPlus;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::{Blame, Break, Ending, Fault, Item};
+use super::lane::Link;
+use super::{Blame, Break, Ending, Fault, Item, Step};
 use crate::metrics::RuleMeter;
 use crate::net::Instant;
 use crate::net::timer::Alarm;
+use crate::pool::{Place, Pool};
 
 /// What all firings of one rule share, across threads.
 pub struct Switch {
@@ -22,10 +26,14 @@ pub struct Switch {
     active: AtomicU64,
     fired: AtomicU64,
     lifted: CancellationToken,
+    /// The workers of a `starve`.
+    pub(super) pool: Option<Arc<Pool>>,
+    /// The line of a shared `throttle`.
+    pub(super) link: Mutex<Link>,
 }
 
 impl Switch {
-    pub fn new(name: Arc<str>, meter: Arc<RuleMeter>, max_active: Option<u64>) -> Switch {
+    pub fn new(name: Arc<str>, meter: Arc<RuleMeter>, max_active: Option<u64>, step: &Step) -> Switch {
         let max_active = max_active.unwrap_or(u64::MAX);
         Switch {
             name,
@@ -34,7 +42,15 @@ impl Switch {
             active: AtomicU64::new(0),
             fired: AtomicU64::new(0),
             lifted: CancellationToken::new(),
+            pool: if let Step::Occupy { pool, .. } = step { Some(Pool::new(*pool)) } else { None },
+            link: Mutex::default(),
         }
+    }
+
+    /// A switch for the same rule after this one has been lifted. It counts on from here.
+    pub fn successor(&self, step: &Step) -> Switch {
+        let fresh = Switch::new(self.name.clone(), self.meter.clone(), Some(self.max_active), step);
+        Switch { fired: self.fired().into(), ..fresh }
     }
 
     /// Ends every wait of this rule, without waiting for any of them.
@@ -91,7 +107,9 @@ pub struct Firing {
     pub(super) rng: Xoshiro256PlusPlus,
     pub(super) ramp: Option<Ramp>,
     pub(super) has_corrupted: bool,
-    switch: Arc<Switch>,
+    pub(super) switch: Arc<Switch>,
+    /// A place under a limit that several rules share. It is given back with the exchange's last such firing.
+    pub place: Option<Rc<Place>>,
     /// When the rule's time is up, which lifts it too.
     until: Option<Instant>,
     state: State,
@@ -123,6 +141,7 @@ impl Firing {
             ramp,
             switch,
             until,
+            place: None,
             state: State::Drawn,
             has_corrupted: false,
             awaited: None,

@@ -18,7 +18,7 @@ mod stream;
 mod throttle;
 
 use std::fmt;
-use std::sync::Arc;
+
 use std::time::Duration;
 
 pub use delay::Latency;
@@ -29,7 +29,7 @@ pub use point::{Offset, Point, Stage};
 pub use respond::{Reply, read_headers, read_status};
 pub use stream::{Blame, Body, Break, Ending, Item, Layer, Scope, Source};
 
-use crate::pool::Pool;
+use crate::pool::PoolSize;
 use crate::syntax::{Fields, Mistake, Node};
 use crate::units::{Percent, Time};
 
@@ -56,19 +56,21 @@ pub enum Protocol {
     Tcp,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Fault {
     pub kind: &'static str,
     pub point: Point,
     pub step: Step,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Step {
     /// Everything passes later by the same time.
     Shift(Latency),
     /// Nothing passes until the rule is lifted.
     Hang(Scope),
+    /// Like `Hang`, but the sender's FIN waits behind its bytes and does not end the connection.
+    Stall,
     /// Nothing passes for a time, and then the exchange ends.
     End { after: Duration, ending: Ending },
     /// Bytes pass in pieces, on a timetable.
@@ -78,7 +80,7 @@ pub enum Step {
     /// Bytes are thrown away.
     Lose(Loss),
     /// Nothing passes without a worker, which is then kept busy for `hold` and until the exchange ends.
-    Occupy { pool: Arc<Pool>, hold: Duration },
+    Occupy { pool: PoolSize, hold: Duration },
     /// Carried out by the listener, not by a lane.
     Outage(Outage),
 }
@@ -107,6 +109,11 @@ impl Fault {
         matches!((&self.step, self.point.offset), (Step::Lose(Loss::Everything { .. }), Some(Offset::Bytes(0))))
     }
 
+    /// For a fault that was built, and so has not met the checks of a reader.
+    pub fn suits(&self, protocol: Protocol) -> bool {
+        protocol == Protocol::Tcp || !matches!(self.step, Step::Lose(_))
+    }
+
     /// Whether only a gRPC call can make sense of it.
     pub fn needs_grpc(&self) -> bool {
         matches!(self.point.offset, Some(Offset::Messages(_)))
@@ -133,6 +140,7 @@ impl fmt::Display for Fault {
         match &self.step {
             Step::Shift(latency) => write!(f, " {latency}")?,
             Step::Hang(scope) => scope.fmt(f)?,
+            Step::Stall => {}
             Step::End { after: Duration::ZERO, ending } => ending.fmt(f)?,
             Step::End { after, ending } => ending.fmt(f).and_then(|()| write!(f, " after {}", Time(*after)))?,
             Step::Pace(pace) => write!(f, " {pace}")?,

@@ -14,7 +14,7 @@ use crate::syntax::{Mistake, Node};
 use crate::units;
 
 /// An answer of tarpit's own. A gRPC call gets `grpc_status` where there is one; all others get `status`.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Reply {
     pub status: Option<StatusCode>,
     pub grpc_status: Option<u8>,

@@ -193,7 +193,7 @@ pub enum Blame {
     Caller,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Ending {
     Reset {
         scope: Scope,

@@ -8,8 +8,5 @@ pub(super) fn read(node: &Node, protocol: Protocol) -> Result<(Point, Step), Mis
     let fields = fields(node, "rate", &[&["rate", "shared"], Point::KEYS])?;
     let rate = fields.require("rate", "64KiB/s")?.read(units::byte_rate)?;
     let shared = fields.with("shared", Node::flag)?.unwrap_or(false);
-    Ok((
-        Point::read_in_body(&fields, protocol)?,
-        Step::Pace(Pace::Rate { rate, shared: shared.then(Default::default) }),
-    ))
+    Ok((Point::read_in_body(&fields, protocol)?, Step::Pace(Pace::Rate { rate, shared })))
 }

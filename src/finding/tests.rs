@@ -6,7 +6,7 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::*;
-use crate::metrics::{Cause, Code, History, Metrics, Outcome, Record};
+use crate::metrics::{Cause, Code, History, Metrics, Outcome, Record, Silence};
 use crate::net::Instant;
 
 const NEVER: u64 = 1 << 30;
@@ -29,7 +29,7 @@ impl Hung {
     }
 
     async fn call(self: Rc<Self>, timeout: u64) {
-        let mut record = Record::open(self.metrics.route("p", "r"), 0, false, Instant::now());
+        let mut record = Record::open(self.metrics.route("p", "r"), 0, Silence::Waiting, Instant::now());
         self.calls.update(|calls| calls + 1);
         let hangs = self.started.elapsed() > ms(1_000) && self.calls.get().is_multiple_of(self.every);
         record.wait_on(if hangs { Cause::Injected } else { Cause::Upstream });
@@ -152,7 +152,7 @@ async fn one_loss_in_twenty_reads_as_that_however_few() {
 #[tokio::test(start_paused = true, flavor = "local")]
 async fn retries_count_while_their_calls_go_on_and_against_all_calls() {
     let hung = Hung::new(NEVER);
-    let open = |_| Record::open(hung.metrics.route("p", "r"), 0, false, Instant::now());
+    let open = |_| Record::open(hung.metrics.route("p", "r"), 0, Silence::Waiting, Instant::now());
     let mut calls: Vec<_> = (0..100).map(open).collect();
     calls[..10].iter_mut().for_each(|call| (0..3).for_each(|_| call.begin_attempt()));
     assert_eq!(["retries", "calls"].map(|key| hung.figure("retry_amplification", key)), [Some(20.0), Some(100.0)]);
@@ -162,7 +162,7 @@ async fn retries_count_while_their_calls_go_on_and_against_all_calls() {
 async fn slow_calls_without_a_fault_give_nothing() {
     let hung = Hung::new(NEVER);
     hung.open_loop(std::iter::repeat_n(30, 60), 1_000).await;
-    let _slow = [(); 3].map(|()| Record::open(hung.metrics.route("p", "r"), 0, false, Instant::now()));
+    let _slow = [(); 3].map(|()| Record::open(hung.metrics.route("p", "r"), 0, Silence::Waiting, Instant::now()));
     sleep(ms(9_000)).await;
     assert!(hung.findings().is_empty());
 }

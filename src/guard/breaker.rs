@@ -7,7 +7,6 @@ use std::pin::pin;
 use std::time::Duration;
 
 use http::request::Parts;
-use parking_lot::Mutex;
 
 use super::{Answered, Next, Posted, grpc_status_of, status_of};
 use crate::fault::{Blame, Body, Break};
@@ -23,17 +22,17 @@ const SERVER_FAULTS: [u8; 5] = [UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABL
 /// The window moves on in this many steps.
 const SLICES: u32 = 20;
 
+#[derive(Clone, PartialEq)]
 pub struct Breaker {
     failure_rate: f64,
     slower_than: Option<Duration>,
     window: Duration,
     min_calls: u64,
     open_for: Duration,
-    circuit: Mutex<Circuit>,
 }
 
 #[derive(Default)]
-struct Circuit {
+pub struct Circuit {
     /// While open: when a probe may next go through.
     next_probe: Option<Instant>,
     is_probing: bool,
@@ -46,6 +45,14 @@ struct Slice {
     began: Instant,
     calls: u64,
     failures: u64,
+}
+
+impl Circuit {
+    pub fn states(&self) -> [(&'static str, bool); 3] {
+        let is_closed = self.next_probe.is_none();
+        let is_half_open = self.is_probing || self.next_probe.is_some_and(|at| at <= Instant::now());
+        [("closed", is_closed), ("open", !is_closed && !is_half_open), ("half_open", is_half_open)]
+    }
 }
 
 impl Breaker {
@@ -62,20 +69,14 @@ impl Breaker {
             window: fields.read("window", units::period)?.unwrap_or(Duration::from_secs(10)),
             min_calls: fields.read("min_calls", units::count)?.unwrap_or(10),
             open_for: fields.read("open_for", units::period)?.unwrap_or(Duration::from_secs(5)),
-            circuit: Mutex::default(),
         })
-    }
-
-    pub fn states(&self) -> [(&'static str, bool); 3] {
-        let circuit = self.circuit.lock();
-        let is_closed = circuit.next_probe.is_none();
-        let is_half_open = circuit.is_probing || circuit.next_probe.is_some_and(|at| at <= Instant::now());
-        [("closed", is_closed), ("open", !is_closed && !is_half_open), ("half_open", is_half_open)]
     }
 
     pub async fn call(&self, posted: &Posted, next: impl Next, head: Box<Parts>, body: Body) -> Answered {
         let started = Instant::now();
-        let era = self.admit(started).ok_or_else(|| posted.refuse(UNAVAILABLE, "the circuit breaker is open"))?;
+        let era = self
+            .admit(&mut posted.circuit.lock(), started)
+            .ok_or_else(|| posted.refuse(UNAVAILABLE, "the circuit breaker is open"))?;
         let mut verdict = Verdict { breaker: self, posted, era: Some(era) };
         let (mut call, mut alarm) = (pin!(next.call(head, body)), Alarm::default());
         let outcome = poll_fn(|cx| {
@@ -99,8 +100,7 @@ impl Breaker {
 
     /// The era in which the call is let through, if it is. A probe that takes long is joined by another in
     /// time, and the first to end decides.
-    fn admit(&self, now: Instant) -> Option<u64> {
-        let mut circuit = self.circuit.lock();
+    fn admit(&self, circuit: &mut Circuit, now: Instant) -> Option<u64> {
         match circuit.next_probe {
             Some(at) if now < at => return None,
             Some(_) => (circuit.is_probing, circuit.next_probe) = (true, Some(now + self.open_for)),
@@ -110,14 +110,13 @@ impl Breaker {
     }
 
     /// Returns whether this opens the breaker.
-    fn record(&self, era: u64, failed: bool, now: Instant) -> bool {
-        let mut circuit = self.circuit.lock();
+    fn record(&self, circuit: &mut Circuit, era: u64, failed: bool, now: Instant) -> bool {
         if circuit.era != era {
             return false;
         }
         let opens = if circuit.is_probing { failed } else { self.count(&mut circuit.slices, failed, now) };
         if opens {
-            *circuit = self.opened(&circuit, now);
+            *circuit = self.opened(circuit, now);
         } else if circuit.is_probing {
             *circuit = Circuit { era: era + 1, ..Circuit::default() };
         }
@@ -150,7 +149,11 @@ struct Verdict<'a> {
 
 impl Verdict<'_> {
     fn give(&mut self, failed: bool) {
-        if self.era.take().is_some_and(|era| self.breaker.record(era, failed, Instant::now())) {
+        if self
+            .era
+            .take()
+            .is_some_and(|era| self.breaker.record(&mut self.posted.circuit.lock(), era, failed, Instant::now()))
+        {
             self.posted.meter.count("opened");
         }
     }

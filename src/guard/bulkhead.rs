@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::pin::pin;
-use std::sync::Arc;
 
 use futures_util::FutureExt;
 use http::request::Parts;
@@ -10,23 +9,28 @@ use http::request::Parts;
 use super::{Answered, Next, Posted, Waiter};
 use crate::fault::{Body, Layer, Source};
 use crate::grpc::RESOURCE_EXHAUSTED;
-use crate::pool::{Pool, Worker};
+use crate::pool::{Pool, PoolSize, Worker};
 use crate::syntax::{Mistake, Node};
 use crate::units;
 
 pub const ACTIONS: &[&str] = &["queued", "rejected"];
 
-pub struct Bulkhead(Arc<Pool>);
+#[derive(Clone, PartialEq)]
+pub struct Bulkhead(PoolSize);
 
 impl Bulkhead {
     pub fn read(node: &Node) -> Result<Bulkhead, Mistake> {
         let fields = node.fields_or_short("max", &["max", "queue"])?;
         let max = fields.require("max", "10")?.read(Pool::read_size)?;
-        Ok(Bulkhead(Pool::new(max, fields.read("queue", units::whole)?.unwrap_or(0))))
+        Ok(Bulkhead(PoolSize { workers: max, queue: fields.read("queue", units::whole)?.unwrap_or(0) }))
     }
 
     pub async fn call(&self, posted: &Posted, next: impl Next, head: Box<Parts>, body: Body) -> Answered {
-        let place = self.0.admit().ok_or_else(|| posted.refuse(RESOURCE_EXHAUSTED, "the bulkhead is full"))?;
+        let place = posted
+            .pool
+            .get_or_init(|| Pool::new(self.0))
+            .admit()
+            .ok_or_else(|| posted.refuse(RESOURCE_EXHAUSTED, "the bulkhead is full"))?;
         let mut turn = pin!(tokio::task::unconstrained(place.worker()));
         let worker = match turn.as_mut().now_or_never() {
             Some(worker) => worker,

@@ -11,6 +11,7 @@ use http::{Response, StatusCode};
 use super::{Kind, MAX_GUARDS, Posted};
 use crate::fault::{Body, Break, Ending};
 use crate::grpc;
+use crate::net::Instant;
 use crate::rule::Traffic;
 
 /// An answer of tarpit's own is an `Err` too, even a spool's 202.
@@ -27,6 +28,12 @@ pub trait Next {
 pub trait Waiter {
     /// The exchange counts as queued until the result is dropped.
     fn queued(&self) -> impl Sized;
+
+    /// The latest attempt has failed, so whatever its faults still hold, such as a worker, is free again.
+    fn end_attempt(&self);
+
+    /// The answer must have been read by `deadline`, even if the caller stops reading it.
+    fn set_deadline(&self, deadline: Instant, guard: &Arc<Posted>);
 
     /// A timer has given up on the call.
     fn note_timeout(&self);

@@ -13,16 +13,18 @@ mod tests;
 mod timeout;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use breaker::Breaker;
+use breaker::{Breaker, Circuit};
 use bulkhead::Bulkhead;
 pub use chain::{Answered, Chain, Next, Waiter};
 use chain::{grpc_status_of, status_of};
 use http::header::UPGRADE;
 use http::request::Parts;
 use http::{Method, StatusCode};
+use parking_lot::Mutex;
+pub use replay::Recording;
 use retry::Retry;
 pub use spool::{MESSAGE_ID, ReplyTo, Spool, Unread, fetch_reply, read_body, spool_asked};
 use timeout::Timeout;
@@ -30,18 +32,23 @@ use timeout::Timeout;
 use crate::fault::{Blame, Break, Ending, Protocol, Reply};
 use crate::grpc::is_grpc;
 use crate::metrics::{GuardMeter, Metrics};
+use crate::pool::Pool;
 use crate::rule::{MatchContext, Matcher, Traffic, read_name, read_named};
 use crate::syntax::{Mistake, Node};
 
 const KINDS: [&str; 5] = ["timeout", "bulkhead", "retry", "breaker", "spool"];
 pub const MAX_GUARDS: usize = 100;
 
+#[derive(Clone, PartialEq)]
 pub struct Guard {
     pub name: Arc<str>,
     matcher: Matcher,
     kind: Kind,
+    /// Whether a spool takes GETs and other reads too.
+    pub spools_reads: bool,
 }
 
+#[derive(Clone, PartialEq)]
 enum Kind {
     Timeout(Timeout),
     Bulkhead(Bulkhead),
@@ -83,7 +90,10 @@ impl Guard {
         };
         let name = fields.read("name", read_name)?;
         let matcher = fields.with("match", |node| Matcher::read(node, context))?.unwrap_or_default();
-        Ok((Guard { name: name.as_deref().unwrap_or(key).into(), matcher, kind }, name.is_some()))
+        Ok((
+            Guard { name: name.as_deref().unwrap_or(key).into(), spools_reads: matcher.selects(), matcher, kind },
+            name.is_some(),
+        ))
     }
 
     pub fn spool(&self) -> Option<&Arc<Spool>> {
@@ -95,15 +105,16 @@ impl Guard {
 pub struct Posted {
     pub guard: Guard,
     pub meter: GuardMeter,
+    /// The places of a bulkhead.
+    pool: OnceLock<Arc<Pool>>,
+    circuit: Mutex<Circuit>,
 }
 
 impl Posted {
     /// Puts `guards` in force. One that is among `previous` unchanged keeps its state.
     pub fn all(guards: Vec<Guard>, previous: &[Arc<Posted>], proxy: &str, metrics: &Metrics) -> Arc<[Arc<Posted>]> {
         let post = |guard: Guard| {
-            let is_same =
-                |old: &&Arc<Posted>| old.guard.name == guard.name && format!("{:#}", old.guard) == format!("{guard:#}");
-            previous.iter().find(is_same).cloned().unwrap_or_else(|| {
+            previous.iter().find(|old| old.guard == guard).cloned().unwrap_or_else(|| {
                 let actions = match guard.kind {
                     Kind::Timeout(_) => timeout::ACTIONS,
                     Kind::Bulkhead(_) => bulkhead::ACTIONS,
@@ -111,23 +122,28 @@ impl Posted {
                     Kind::Breaker(_) => breaker::ACTIONS,
                     Kind::Spool(_) => spool::ACTIONS,
                 };
-                Arc::new(Posted { meter: metrics.guard(proxy, &guard.name, actions), guard })
+                let meter = metrics.guard(proxy, &guard.name, actions);
+                Arc::new(Posted { meter, guard, pool: OnceLock::new(), circuit: Mutex::default() })
             })
         };
         guards.into_iter().map(post).collect()
     }
 
     pub fn covers(&self, traffic: &Traffic) -> bool {
-        // Neither a gRPC call nor a tunnel can make anything of a 202.
-        let needs_upstream =
-            |head: &Parts| is_grpc(&head.headers) || head.method == Method::CONNECT || is_upgrade(head);
+        // Neither a gRPC call nor a tunnel can make anything of a 202, and a read needs its answer now.
+        let needs_upstream = |head: &Parts| {
+            is_grpc(&head.headers)
+                || head.method == Method::CONNECT
+                || head.headers.contains_key(UPGRADE)
+                || (head.method.is_safe() && !self.guard.spools_reads)
+        };
         self.guard.matcher.matches(traffic)
             && !(self.guard.spool().is_some() && traffic.request.is_some_and(needs_upstream))
     }
 
     /// For a breaker: each state, and whether it is the present one.
     pub fn breaker_states(&self) -> Option<[(&'static str, bool); 3]> {
-        if let Kind::Breaker(breaker) = &self.guard.kind { Some(breaker.states()) } else { None }
+        matches!(self.guard.kind, Kind::Breaker(_)).then(|| self.circuit.lock().states())
     }
 
     /// How long a TCP turn may take.
@@ -140,9 +156,13 @@ impl Posted {
         self.turn_limit().filter(|_| self.guard.matcher.is_empty())
     }
 
-    /// Counts a TCP turn that took too long, and returns what the caller gets.
-    pub fn time_out_turn(&self) -> Break {
-        timeout::time_out(self, true)
+    pub fn count_timeout(&self) {
+        self.meter.count(timeout::TIMED_OUT);
+    }
+
+    /// How an exchange ends that took too long and can no longer be answered.
+    pub fn cut_short(&self) -> Break {
+        timeout::ending(self, true)
     }
 
     fn refuse(&self, grpc_status: u8, why: &str) -> Break {
@@ -159,12 +179,6 @@ impl Posted {
     }
 }
 
-/// Not counting the offer of HTTP/2 that some clients make with every request.
-fn is_upgrade(head: &Parts) -> bool {
-    head.headers.get(UPGRADE).is_some_and(|protocol| !protocol.as_bytes().eq_ignore_ascii_case(b"h2c"))
-}
-
-/// The alternate form adds what may be secret.
 impl fmt::Display for Guard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.kind {

@@ -52,6 +52,14 @@ impl Recording {
     }
 }
 
+/// Nothing will be played again, so the copy is no longer needed.
+impl Drop for Recording {
+    fn drop(&mut self) {
+        let mut tape = self.0.borrow_mut();
+        (tape.is_whole, tape.copy, tape.charge) = Default::default();
+    }
+}
+
 struct Playback {
     tape: Rc<RefCell<Tape>>,
     number: u32,

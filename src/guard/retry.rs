@@ -20,6 +20,7 @@ pub const ACTIONS: &[&str] = &["retried", "gave_up"];
 const MAX_ATTEMPTS: u64 = 100;
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
+#[derive(Clone, PartialEq)]
 pub struct Retry {
     attempts: u64,
     backoff: Duration,
@@ -29,6 +30,7 @@ pub struct Retry {
     max_body: u64,
 }
 
+#[derive(Clone, PartialEq)]
 enum Failure {
     /// The connection failed or broke before an answer.
     Error,
@@ -80,6 +82,7 @@ impl Retry {
                 return outcome;
             };
             outcome.into_iter().for_each(|failed| failed.into_body().discard_what_has_arrived());
+            next.waiter().end_attempt();
             let queued = next.waiter().queued();
             timer::sleep_until(Instant::now() + backoff).await;
             drop(queued);

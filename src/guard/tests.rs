@@ -40,6 +40,10 @@ impl Next for Upstream {
 impl Waiter for Upstream {
     fn queued(&self) -> impl Sized {}
 
+    fn end_attempt(&self) {}
+
+    fn set_deadline(&self, _: Instant, _: &Arc<Posted>) {}
+
     fn note_timeout(&self) {}
 
     fn ask_for_body(&self) {}

@@ -20,9 +20,10 @@ use crate::net::timer::Alarm;
 use crate::syntax::{Mistake, Node};
 use crate::units::{self, Time};
 
-const TIMED_OUT: &str = "timed_out";
+pub const TIMED_OUT: &str = "timed_out";
 pub const ACTIONS: &[&str] = &[TIMED_OUT];
 
+#[derive(Clone, PartialEq)]
 pub struct Timeout {
     /// To the answer's last byte.
     after: Option<Duration>,
@@ -82,6 +83,7 @@ impl Timeout {
         if response.body().is_end() || (due.is_none() && self.idle.is_none()) {
             return Ok(response);
         }
+        due.inspect(|due| next.waiter().set_deadline(*due, posted));
         Ok(response.map(|body| {
             body.through(Download {
                 posted: posted.clone(),
@@ -96,8 +98,12 @@ impl Timeout {
 }
 
 /// Counts a timeout, and returns what the caller gets.
-pub fn time_out(posted: &Posted, resets: bool) -> Break {
-    posted.meter.count(TIMED_OUT);
+fn time_out(posted: &Posted, resets: bool) -> Break {
+    posted.count_timeout();
+    ending(posted, resets)
+}
+
+pub fn ending(posted: &Posted, resets: bool) -> Break {
     let ending = match resets {
         true => Ending::Reset { scope: Scope::Stream, code: Some(h2::Reason::CANCEL) },
         false => {

@@ -51,6 +51,8 @@ pub struct Span<T>(pub Option<(T, T)>);
 pub struct Call {
     pub number: u64,
     pub wait: Duration,
+    /// Time on the upstream that was not known to be a wait while it passed.
+    pub uncounted: Duration,
     pub is_good: bool,
     pub is_faulted: bool,
     pub is_stuck: bool,

@@ -15,6 +15,8 @@ const BREAK: Duration = Duration::from_secs(2);
 const PROMPT: Duration = Duration::from_millis(100);
 
 pub struct Flow {
+    /// With those that are long-lived on purpose.
+    pub in_flight: super::Level,
     born: Instant,
     waiting: AtomicU64,
     peak: AtomicU64,
@@ -52,7 +54,16 @@ pub struct Crowd {
 impl Default for Flow {
     fn default() -> Flow {
         let (waiting, peak, arrivals, last_arrival, without_traffic, plateau) = Default::default();
-        Flow { born: Instant::now(), waiting, peak, arrivals, last_arrival, without_traffic, plateau }
+        Flow {
+            in_flight: Default::default(),
+            born: Instant::now(),
+            waiting,
+            peak,
+            arrivals,
+            last_arrival,
+            without_traffic,
+            plateau,
+        }
     }
 }
 

@@ -1,11 +1,10 @@
 //! The handles that proxies, rules and guards count with.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use prometheus::{IntCounter, IntCounterVec, IntGauge};
 
-use super::Level;
 use super::families::Families;
 
 const ERROR_CAUSES: [&str; 11] = [
@@ -28,8 +27,7 @@ pub struct ProxyMeter {
     pub connections: IntGauge,
     pub request_bytes: IntCounter,
     pub response_bytes: IntCounter,
-    /// For experiments, like the next two: all routes together, with a peak that its reader resets.
-    pub in_flight: Level,
+
     /// Calls that a timeout guard gave up on, although no hang was holding them.
     pub timed_out_slow: AtomicU64,
     /// Likewise, by their caller.
@@ -44,18 +42,29 @@ pub struct RuleMeter {
 
 pub struct GuardMeter {
     actions: Vec<(&'static str, IntCounter)>,
+    /// Its own actions alone. Guards of one name share their series.
+    own: AtomicU64,
 }
 
 impl GuardMeter {
     pub(super) fn new(family: &IntCounterVec, proxy: &str, guard: &str, actions: &[&'static str]) -> GuardMeter {
         let counter = |action| family.with_label_values(&[proxy, guard, action]);
-        GuardMeter { actions: actions.iter().map(|&action| (action, counter(action))).collect() }
+        GuardMeter {
+            actions: actions.iter().map(|&action| (action, counter(action))).collect(),
+            own: AtomicU64::new(0),
+        }
     }
 
     pub fn count(&self, action: &str) {
+        self.own.fetch_add(1, Relaxed);
         self.actions.iter().filter(|(name, _)| *name == action).for_each(|(_, counter)| counter.inc());
     }
 
+    pub fn own_total(&self) -> u64 {
+        self.own.load(Relaxed)
+    }
+
+    /// Of all guards that have had this name.
     pub fn total(&self) -> u64 {
         self.actions.iter().map(|(_, counter)| counter.get()).sum()
     }
@@ -78,7 +87,7 @@ impl ProxyMeter {
         ProxyMeter {
             name: name.to_owned(),
             families: families.clone(),
-            in_flight: Level::default(),
+
             timed_out_slow: AtomicU64::new(0),
             abandoned_slow: AtomicU64::new(0),
             connections: families.connections.with_label_values(&[name]),

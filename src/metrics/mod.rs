@@ -28,7 +28,7 @@ pub use meters::{GuardMeter, ProxyMeter, RuleMeter};
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::{Histogram, TextEncoder};
-pub use record::{Cause, Code, History, Outcome, Record};
+pub use record::{Cause, Code, History, Outcome, Record, Silence};
 pub use route::RouteMeter;
 pub use times::Times;
 
@@ -152,6 +152,11 @@ impl Metrics {
         totals
     }
 
+    /// The most exchanges that were in flight at a proxy since the last call.
+    pub fn take_peak(&self, proxy: &str) -> u64 {
+        self.routes_of(proxy).first().map_or(0, |route| route.flow.in_flight.take().1)
+    }
+
     pub fn evidence(&self, proxy: &str) -> Evidence {
         let (mut evidence, routes, now) = (Evidence::default(), self.routes_of(proxy), Instant::now());
         routes.iter().for_each(|route| route.add_good(&mut evidence.good));
@@ -238,10 +243,10 @@ mod tests {
     async fn starvation_shows_while_the_exchange_is_still_stuck() {
         let metrics = Metrics::new(2).unwrap();
         let route = metrics.route("p", "r");
-        let mut stuck = Record::open(route.clone(), 0, false, Instant::now());
+        let mut stuck = Record::open(route.clone(), 0, Silence::Waiting, Instant::now());
         advance(Duration::from_secs(1)).await;
         stuck.wait_on(Cause::Injected);
-        let slow = Record::open(route, 1, false, Instant::now());
+        let slow = Record::open(route, 1, Silence::Waiting, Instant::now());
         advance(Duration::from_secs(3)).await;
 
         assert_eq!(sample(&metrics, "tarpit_in_flight{"), Some(2.0));
@@ -266,7 +271,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_streaming_exchange_is_stuck_only_while_a_fault_holds_it() {
         let metrics = Metrics::new(1).unwrap();
-        let mut stream = Record::open(metrics.route("p", "r"), 0, true, Instant::now());
+        let mut stream = Record::open(metrics.route("p", "r"), 0, Silence::Streaming, Instant::now());
         advance(Duration::from_secs(9)).await;
         assert_eq!(sample(&metrics, "tarpit_oldest_in_flight_seconds"), Some(0.0));
         stream.wait_on(Cause::Injected);
@@ -282,7 +287,7 @@ mod tests {
             let route = metrics.route(name, "r");
             metrics.proxy(name).count_error("refused");
             metrics.guard(name, "g", &["retried"]);
-            Record::open(route.clone(), 0, false, Instant::now()).finish(
+            Record::open(route.clone(), 0, Silence::Waiting, Instant::now()).finish(
                 Outcome::Abandoned,
                 Code::None,
                 History::default(),

@@ -79,12 +79,24 @@ pub struct History {
     pub timed_out: bool,
 }
 
+/// What it means that the upstream has not answered yet.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Silence {
+    /// The caller is waiting.
+    Waiting,
+    /// Perhaps the caller's bytes need no reply. The time counts as a wait only once a reply has come.
+    Unclear,
+    /// The exchange is long-lived on purpose.
+    Streaming,
+}
+
 /// Dropped without [`Record::finish`], it leaves only the time that it waited.
 pub struct Record {
     route: Arc<RouteMeter>,
     worker: usize,
+    /// Its place among those in flight.
     slot: Option<usize>,
-    streaming: bool,
+    silence: Silence,
     started: Instant,
     cause: Cause,
     cause_since: Instant,
@@ -98,26 +110,23 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn open(route: Arc<RouteMeter>, worker: usize, streaming: bool, now: Instant) -> Record {
-        let cause = Cause::Upstream;
-        let number = if streaming { 0 } else { route.flow.arrive(now) };
-        let wait = Wait { number, started: now, cause: stuck_on(cause, streaming), counted_until: now };
-        let slot = Some(route.enter(worker, wait));
-        let upstream = Duration::ZERO;
-        Record {
+    pub fn open(route: Arc<RouteMeter>, worker: usize, silence: Silence, now: Instant) -> Record {
+        let mut record = Record {
             route,
             worker,
-            slot,
-            streaming,
+            slot: None,
+            silence,
             started: now,
-            cause,
+            cause: Cause::Upstream,
             cause_since: now,
-            upstream,
+            upstream: Duration::ZERO,
             reached_upstream: false,
             was_held: false,
             was_attempted: false,
-            number,
-        }
+            number: 0,
+        };
+        record.enter(now);
+        record
     }
 
     pub fn started(&self) -> Instant {
@@ -131,7 +140,7 @@ impl Record {
     }
 
     pub fn begin_attempt(&mut self) {
-        if std::mem::replace(&mut self.was_attempted, true) && !self.streaming {
+        if std::mem::replace(&mut self.was_attempted, true) && self.silence != Silence::Streaming {
             self.route.count_retry(self.worker, self.number);
         }
     }
@@ -140,12 +149,18 @@ impl Record {
         self.reached_upstream = true;
     }
 
+    /// Takes it out of those in flight, until a fault holds it or it ends.
+    pub fn suspend(&mut self) {
+        self.leave(None, Instant::now);
+    }
+
     pub fn wait_on(&mut self, cause: Cause) {
-        if let Some(slot) = self.slot.filter(|_| cause != self.cause) {
+        if cause != self.cause {
             let now = Instant::now();
+            let slot = self.enter(now);
             self.was_held |= cause == Cause::Injected;
             (self.upstream, self.cause, self.cause_since) = (self.upstream_until(now), cause, now);
-            self.route.change_cause(self.worker, slot, stuck_on(cause, self.streaming), now);
+            self.route.change_cause(self.worker, slot, self.stuck_on(), now);
         }
     }
 
@@ -163,6 +178,7 @@ impl Record {
         let call = Call {
             number: self.number,
             wait,
+            uncounted: if self.silence == Silence::Unclear { upstream } else { Duration::ZERO },
             is_good: outcome == Outcome::Forwarded && outcome.has_served(code) && !is_stuck && !history.was_stopped,
             is_faulted: self.was_held || outcome == Outcome::Injected,
             is_stuck,
@@ -170,7 +186,8 @@ impl Record {
             timed_out: outcome == Outcome::Guarded && history.timed_out,
             was_with_upstream: self.reached_upstream && !history.was_stopped,
         };
-        let call = if self.streaming { Call::default() } else { call };
+        let call = if self.silence == Silence::Streaming { Call::default() } else { call };
+        self.enter(now);
         self.leave(Some((outcome, code, &call)), || now);
     }
 
@@ -178,18 +195,30 @@ impl Record {
         self.upstream + if self.cause == Cause::Upstream { now - self.cause_since } else { Duration::ZERO }
     }
 
+    fn stuck_on(&self) -> Option<Cause> {
+        Some(self.cause).filter(|cause| self.silence == Silence::Waiting || *cause != Cause::Upstream)
+    }
+
+    /// Returns its place among those in flight, which it takes if it has none.
+    fn enter(&mut self, now: Instant) -> usize {
+        if let Some(slot) = self.slot {
+            return slot;
+        }
+        if self.silence != Silence::Streaming {
+            self.number = self.route.flow.arrive(now);
+        }
+        let wait = Wait { number: self.number, started: self.started, cause: self.stuck_on(), counted_until: now };
+        *self.slot.insert(self.route.enter(self.worker, wait))
+    }
+
     fn leave(&mut self, result: Option<(Outcome, Code, &Call)>, now: impl FnOnce() -> Instant) {
         let Some(slot) = self.slot.take() else { return };
         let now = now();
         self.route.leave(self.worker, slot, result, now);
-        if !self.streaming {
+        if self.silence != Silence::Streaming {
             self.route.flow.leave(now, result.is_some_and(|(.., call)| call.is_troubled()));
         }
     }
-}
-
-fn stuck_on(cause: Cause, streaming: bool) -> Option<Cause> {
-    Some(cause).filter(|cause| !streaming || *cause != Cause::Upstream)
 }
 
 impl Drop for Record {

@@ -89,6 +89,7 @@ impl RouteMeter {
 
     pub(super) fn enter(&self, worker: usize, wait: Wait) -> usize {
         self.in_flight.raise();
+        self.flow.in_flight.raise();
         self.shards[worker].lock().waits.insert(wait)
     }
 
@@ -110,7 +111,9 @@ impl RouteMeter {
         let Shard { waits, blocked, counters, good, trouble } = &mut *self.shards[worker].lock();
         waits.remove(slot).count_into(blocked, now);
         self.in_flight.lower(now);
+        self.flow.in_flight.lower();
         let Some((outcome, code, call)) = result else { return };
+        blocked[Cause::Upstream as usize] += call.uncounted;
         if call.is_good {
             good.add(call.wait);
         }

@@ -12,6 +12,10 @@ pub fn set_limit(bytes: usize) {
     LIMIT.store(bytes, Relaxed);
 }
 
+pub fn limit() -> usize {
+    LIMIT.load(Relaxed)
+}
+
 pub fn used() -> usize {
     USED.load(Relaxed)
 }

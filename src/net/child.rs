@@ -1,73 +1,102 @@
-//! Programs that tarpit starts, and that must not outlive it.
+//! Programs that tarpit starts. Neither they nor anything that they start outlives it.
 
-use std::os::unix::process::ExitStatusExt;
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::process::Stdio;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process, kill_process_group, test_kill_process_group};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::Signal;
+use tokio::io::AsyncReadExt;
+use tokio::net::UnixStream;
 use tokio::process::Command;
 
-use super::{descriptors, sys};
+use super::{descriptors, supervisor};
 
+/// A program, with all that it starts. Dropping this kills them.
 pub struct Child {
-    process: tokio::process::Child,
-    /// Its own process group, if it has one. That is killed on drop, and so is whatever the program started.
-    group: Option<Pid>,
+    /// To its [`supervisor`].
+    channel: UnixStream,
+    status: Option<u8>,
 }
 
 impl Child {
+    /// The caller adds arguments, variables and streams, and then calls [`Child::start`].
+    pub fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
+        // On Linux this name still works after the file has been replaced.
+        let own = if cfg!(target_os = "linux") {
+            "/proc/self/exe".into()
+        } else {
+            std::env::current_exe().unwrap_or_default()
+        };
+        let mut command = Command::new(own);
+        command.arg0("tarpit").arg(supervisor::COMMAND).arg(program);
+        command
+    }
+
     /// In tarpit's own process group, so that it can use the terminal.
-    pub fn start(command: &mut Command) -> Result<Child, String> {
+    pub async fn start(command: &mut Command) -> Result<Child, String> {
+        let program = command.as_std().get_args().nth(1).unwrap_or_default().display().to_string();
+        Child::try_start(command).await.map_err(|error| format!("cannot start `{program}`: {error}"))
+    }
+
+    /// Apart from the terminal, so that Ctrl-C reaches only tarpit.
+    pub async fn start_group(command: &mut Command) -> Result<Child, String> {
+        Child::start(command.process_group(0).stdin(Stdio::null())).await
+    }
+
+    async fn try_start(command: &mut Command) -> io::Result<Child> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        let number = theirs.as_raw_fd();
         descriptors::restore_limit_for(command);
         // SAFETY: the closure makes one system call and does not allocate, so it may run between fork and exec.
-        unsafe { command.pre_exec(sys::end_with_parent) };
-        let started = command.kill_on_drop(true).spawn();
-        let process =
-            started.map_err(|error| format!("cannot start `{}`: {error}", command.as_std().get_program().display()))?;
-        Ok(Child { process, group: None })
+        // `theirs` stays open until after the fork.
+        unsafe {
+            command.pre_exec(move || Ok(fcntl_setfd(std::os::fd::BorrowedFd::borrow_raw(number), FdFlags::empty())?))
+        };
+        command.env(supervisor::CHANNEL, number.to_string()).spawn()?;
+        drop(theirs);
+        ours.set_nonblocking(true)?;
+        let mut child = Child { channel: UnixStream::from_std(ours)?, status: None };
+        match child.channel.read_u8().await? {
+            0 => Ok(child),
+            error => Err(io::Error::from_raw_os_error(error.into())),
+        }
     }
 
-    pub fn start_group(command: &mut Command) -> Result<Child, String> {
-        let mut child = Child::start(command.process_group(0).stdin(std::process::Stdio::null()))?;
-        child.group = child.id();
-        Ok(child)
+    /// The program's exit status, as a shell would give it. What it started may still be running.
+    pub async fn wait(&mut self) -> io::Result<u8> {
+        if self.status.is_none() {
+            self.status = Some(self.channel.read_u8().await?);
+        }
+        Ok(self.status.unwrap_or_default())
     }
 
-    /// The exit status as a shell would give it.
-    pub async fn wait(&mut self) -> std::io::Result<u8> {
-        let status = self.process.wait().await?;
-        Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+    /// The exit status, if it comes within `timeout`.
+    pub async fn ended_within(&mut self, timeout: Duration) -> Option<u8> {
+        tokio::time::timeout(timeout, self.wait()).await.ok()?.ok()
     }
 
-    /// The exit status, if it comes within `patience`.
-    pub async fn ended_within(&mut self, patience: Duration) -> Option<u8> {
-        tokio::time::timeout(patience, self.wait()).await.ok()?.ok()
-    }
-
+    /// Signals the program and all that it has started.
     pub fn signal(&self, signal: Signal) {
-        // An error means that it has ended already.
-        let _ = match self.group {
-            Some(group) => Some(kill_process_group(group, signal)),
-            None => self.id().map(|id| kill_process(id, signal)),
-        };
+        // An error means that all of them have ended already.
+        let _ = (&*socket2::SockRef::from(&self.channel)).write(&[signal.as_raw() as u8]);
     }
 
-    /// Asks it to end with `signal`, and kills it if it has not within `patience`.
-    pub async fn stop(mut self, signal: Signal, patience: Duration) {
+    /// Asks all to end with `signal`, and kills those that have not within `timeout`. Returns the program's status.
+    pub async fn stop(&mut self, signal: Signal, timeout: Duration) -> io::Result<u8> {
         self.signal(signal);
-        let all_ended = async {
-            let _ = self.wait().await;
-            while self.group.is_some_and(|group| test_kill_process_group(group).is_ok()) {
-                tokio::time::sleep(Duration::from_millis(10)).await;
-            }
-        };
-        let _ = tokio::time::timeout(patience, all_ended).await;
-        self.signal(Signal::KILL);
-        let _ = self.wait().await;
-        self.group = None;
+        if tokio::time::timeout(timeout, self.wait_for_all()).await.is_err() {
+            self.signal(Signal::KILL);
+            self.wait_for_all().await;
+        }
+        self.wait().await
     }
 
-    fn id(&self) -> Option<Pid> {
-        Pid::from_raw(self.process.id()? as i32)
+    /// The supervisor ends with the last of them, which closes the channel.
+    async fn wait_for_all(&mut self) {
+        let _ = self.wait().await;
+        let _ = self.channel.read_u8().await;
     }
 }
 

@@ -59,7 +59,7 @@ impl Client {
     pub fn new(endpoint: Endpoint, tls: Option<Arc<UpstreamTls>>) -> Client {
         let (host, default_port) = (endpoint.to_string(), if tls.is_some() { ":443" } else { ":80" });
         let host = HeaderValue::from_str(host.strip_suffix(default_port).unwrap_or(&host)).ok();
-        Client { dialer: Dialer::new(endpoint), tls, host, idle: RefCell::default() }
+        Client { dialer: Dialer::new(endpoint, Default::default()), tls, host, idle: RefCell::default() }
     }
 
     pub async fn get(&self, path: &str) -> Result<Reply<'_>, Failure> {
@@ -103,7 +103,7 @@ impl Client {
             error => other(error),
         })?;
         if let Some(tls) = &self.tls {
-            tls.secure(&socket, &[b"http/1.1"]).await.map_err(other)?;
+            tls.secure(&socket, &[b"http/1.1"]).await.map_err(|error| other(super::tls::explain(&error)))?;
         }
         let (sender, driver) = http1::handshake(TokioIo::new(socket)).await.map_err(other)?;
         Ok(Box::new(Connection { sender, driver: Some(driver) }))

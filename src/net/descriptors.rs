@@ -1,8 +1,8 @@
 //! Rations file descriptors, so that traffic can never take those that the admin port and reloading need.
 
 use std::io;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -37,37 +37,47 @@ pub(super) fn restore_limit_for(command: &mut tokio::process::Command) {
     }
 }
 
+/// The descriptors that one proxy has. The more it has, the more it must leave free, so its flood spares the others.
+#[derive(Clone, Default)]
+pub struct Account(Arc<AtomicU64>);
+
 /// One descriptor of the ration, given back on drop.
-pub(super) struct Descriptor(());
+pub(super) struct Descriptor(Account);
 
 impl Descriptor {
-    /// Stops short of the whole ration, so that callers who are already in can still reach their upstream.
-    pub fn for_caller() -> io::Result<Descriptor> {
-        let ration = RATION.load(Relaxed);
-        Self::within(ration - (ration / 8).clamp(ration.min(4), 1024))
+    /// Stops earlier than an upstream's, so that callers who are already in can still reach their upstream.
+    pub fn for_caller(account: &Account) -> io::Result<Descriptor> {
+        Self::leaving_free(account, |own| (own / 3).clamp(4, 2_048))
     }
 
-    pub fn for_upstream() -> io::Result<Descriptor> {
-        Self::within(RATION.load(Relaxed))
+    pub fn for_upstream(account: &Account) -> io::Result<Descriptor> {
+        Self::leaving_free(account, |own| (own / 8).min(512))
     }
 
-    pub fn for_listener() -> io::Result<Descriptor> {
-        Self::within(u64::MAX)
+    pub fn for_listener() -> Descriptor {
+        Descriptor::take(&Account::default())
     }
 
-    fn within(ration: u64) -> io::Result<Descriptor> {
-        let (used, descriptor) = (USED.fetch_add(1, Relaxed), Descriptor(()));
-        if used >= ration {
+    fn leaving_free(account: &Account, spare: impl Fn(u64) -> u64) -> io::Result<Descriptor> {
+        let descriptor = Descriptor::take(account);
+        if USED.load(Relaxed) + spare(account.0.load(Relaxed)) > RATION.load(Relaxed) {
             REFUSALS.fetch_add(1, Relaxed);
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
         Ok(descriptor)
+    }
+
+    fn take(account: &Account) -> Descriptor {
+        USED.fetch_add(1, Relaxed);
+        account.0.fetch_add(1, Relaxed);
+        Descriptor(account.clone())
     }
 }
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
         USED.fetch_sub(1, Relaxed);
+        self.0.0.fetch_sub(1, Relaxed);
     }
 }
 

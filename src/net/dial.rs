@@ -7,8 +7,10 @@ use std::{fmt, io};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::sync::Mutex;
+use parking_lot::Mutex;
+use tokio::sync::watch;
 
+use super::descriptors::Account;
 use super::tcp::Tcp;
 use super::{Endpoint, Instant, Socket, descriptors, reaches};
 
@@ -19,10 +21,14 @@ const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 type Answer = Result<Vec<SocketAddr>, String>;
 
+type LookUp = watch::Receiver<Option<(Instant, Answer)>>;
+
 pub struct Dialer {
     endpoint: Endpoint,
-    /// Held during a look-up, so that a burst of callers causes only one.
-    answer: Mutex<Option<(Instant, Answer)>>,
+    descriptors: Account,
+    resolve: fn(&Endpoint) -> io::Result<Vec<SocketAddr>>,
+    /// The latest look-up, which all callers share. Its answer comes with the time of its arrival.
+    look_up: Mutex<Option<LookUp>>,
 }
 
 #[derive(Debug)]
@@ -34,8 +40,8 @@ pub enum DialError {
 }
 
 impl Dialer {
-    pub fn new(endpoint: Endpoint) -> Dialer {
-        Dialer { endpoint, answer: Mutex::default() }
+    pub fn new(endpoint: Endpoint, descriptors: Account) -> Dialer {
+        Dialer { endpoint, descriptors, resolve: Endpoint::resolve, look_up: Mutex::default() }
     }
 
     /// Tries each address of the name, except one that leads back to `own_listener`.
@@ -46,7 +52,7 @@ impl Dialer {
         let mut attempts = FuturesUnordered::new();
         let mut failure = DialError::Loop;
         loop {
-            attempts.extend(untried.next().map(Tcp::connect));
+            attempts.extend(untried.next().map(|address| Tcp::connect(address, &self.descriptors)));
             tokio::select! {
                 attempt = attempts.next() => match attempt {
                     Some(Ok(tcp)) => return Ok(Socket::new(Rc::new(tcp))),
@@ -62,14 +68,26 @@ impl Dialer {
         if let Ok(ip) = self.endpoint.host.parse::<IpAddr>() {
             return Ok(vec![SocketAddr::new(ip, self.endpoint.port)]);
         }
-        let mut known = self.answer.lock().await;
-        if let Some((_, answer)) = known.as_ref().filter(|(at, _)| at.elapsed() < DNS_LIFETIME) {
-            return answer.clone();
+        let mut look_up = self.current_look_up().map_err(|error| error.to_string())?;
+        let answered = look_up.wait_for(Option::is_some).await.map_err(|error| error.to_string())?;
+        answered.as_ref().map_or(Ok(Vec::new()), |(_, answer)| answer.clone())
+    }
+
+    /// A look-up blocks and cannot be cancelled. So each name has at most one, on a thread of its own, and slow DNS
+    /// for one upstream holds up no other.
+    fn current_look_up(&self) -> io::Result<LookUp> {
+        let mut latest = self.look_up.lock();
+        let is_current =
+            |look_up: &&LookUp| look_up.borrow().as_ref().is_none_or(|(at, _)| at.elapsed() < DNS_LIFETIME);
+        if let Some(look_up) = latest.as_ref().filter(is_current) {
+            return Ok(look_up.clone());
         }
-        let found = tokio::net::lookup_host((self.endpoint.host.as_str(), self.endpoint.port)).await;
-        let answer = found.map(Iterator::collect).map_err(|error| error.to_string());
-        *known = Some((Instant::now(), answer.clone()));
-        answer
+        let ((sender, look_up), endpoint, resolve) = (watch::channel(None), self.endpoint.clone(), self.resolve);
+        std::thread::Builder::new().name("dns".into()).spawn(move || {
+            let answer = resolve(&endpoint).map_err(|error| error.to_string());
+            sender.send_replace(Some((Instant::now(), answer)));
+        })?;
+        Ok(latest.insert(look_up).clone())
     }
 }
 
@@ -99,7 +117,29 @@ impl fmt::Display for DialError {
                 f.write_str("tarpit has no descriptor left for the upstream: raise `ulimit -n`")
             }
             DialError::Connect(error) => write!(f, "cannot connect to the upstream: {error}"),
-            DialError::Tls(error) => write!(f, "the TLS handshake with the upstream failed: {error}"),
+            DialError::Tls(error) => {
+                write!(f, "the TLS handshake with the upstream failed: {}", super::tls::explain(error))
+            }
         }
     }
+}
+
+#[tokio::test]
+async fn callers_that_give_up_on_slow_dns_share_one_look_up_and_hold_up_no_other() {
+    static GATE: Mutex<u32> = Mutex::new(0);
+    let dialer =
+        |resolve| Dialer { resolve, ..Dialer::new(Endpoint { host: "name".into(), port: 1 }, Account::default()) };
+    let slow = dialer(|_| {
+        *GATE.lock() += 1;
+        Ok(Vec::new())
+    });
+    {
+        let _closed = GATE.lock();
+        (0..100).for_each(|_| assert!(futures_util::FutureExt::now_or_never(slow.addresses()).is_none()));
+        let mut other = dialer(|_| Ok(Vec::new())).current_look_up().unwrap();
+        while other.borrow_and_update().is_none() {
+            std::thread::yield_now();
+        }
+    }
+    assert_eq!((slow.addresses().await, *GATE.lock()), (Ok(Vec::new()), 1));
 }

@@ -8,7 +8,7 @@ use socket2::Domain;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::descriptors::Descriptor;
+use super::descriptors::{Account, Descriptor};
 use super::tcp::Tcp;
 use super::{Socket, from_here, sys};
 
@@ -24,7 +24,7 @@ pub struct Port {
 
 impl Port {
     pub fn listen(address: SocketAddr) -> io::Result<Port> {
-        let descriptor = Descriptor::for_listener()?;
+        let descriptor = Descriptor::for_listener();
         let socket = bind(address)?;
         socket.listen(BACKLOG)?;
         let address = socket.local_addr()?.as_socket().unwrap_or(address);
@@ -103,11 +103,11 @@ impl Listener {
     }
 
     /// Never resolves while connects are refused or ignored.
-    pub async fn accept(&mut self) -> io::Result<Accepted> {
+    pub async fn accept(&mut self, account: &Account) -> io::Result<Accepted> {
         let State::Accepting(listener) = &self.state else { return std::future::pending().await };
         loop {
             let mut readiness = listener.readable().await?;
-            let descriptor = Descriptor::for_caller()?;
+            let descriptor = Descriptor::for_caller(account)?;
             let (socket, peer) = match readiness.try_io(|listener| sys::accept(listener.get_ref())) {
                 Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 Ok(result) => result?,

@@ -1,7 +1,7 @@
 //! One end of a connection, plain or TLS. Clones share it, so that a fault can reach what hyper is reading from.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::VecDeque;
+
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -16,12 +16,10 @@ use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-use super::buffer::{self, Charge};
-use super::sys;
+use super::read_ahead::ReadAhead;
+use super::sys::{self, PeerSocket};
 use super::tcp::Tcp;
 
-/// How far a held connection is read, in order to see its peer leave.
-const MAX_READ_AHEAD: usize = 1 << 20;
 const READ_AHEAD_STEP: usize = 16 << 10;
 /// How long a closing connection waits for a silent peer to close too.
 const LINGER: Duration = Duration::from_secs(2);
@@ -44,8 +42,10 @@ struct Shared {
     /// A TLS handshake owns the incoming bytes.
     handshaking: Cell<bool>,
     tls_failure: Cell<Option<Box<str>>>,
-    ahead: RefCell<Ahead>,
-    hangup: RefCell<Option<Pin<Box<dyn Future<Output = ()>>>>>,
+    ahead: RefCell<ReadAhead>,
+    hangup: Watch,
+    hidden_fin: Watch,
+    close: Watch,
     peer_end: Cell<Option<End>>,
     /// Reading has reached the end; `peer_end` alone may be known earlier.
     exhausted: Cell<bool>,
@@ -55,10 +55,21 @@ struct Shared {
     bytes_written: Cell<u64>,
 }
 
+/// A wait for an event on the connection, which is begun when it is first polled.
 #[derive(Default)]
-struct Ahead {
-    bytes: VecDeque<u8>,
-    charge: Charge,
+struct Watch(RefCell<Option<Pin<Box<dyn Future<Output = ()>>>>>);
+
+impl Watch {
+    fn poll(&self, cx: &mut Context<'_>, tcp: &Rc<Tcp>, event: impl AsyncFnOnce(&Tcp) + 'static) -> Poll<()> {
+        let mut watch = self.0.borrow_mut();
+        let begin = || -> Pin<Box<dyn Future<Output = ()>>> {
+            let tcp = tcp.clone();
+            Box::pin(async move { event(&tcp).await })
+        };
+        ready!(watch.get_or_insert_with(begin).as_mut().poll(cx));
+        *watch = Some(Box::pin(poll_fn(|_| Poll::Ready(()))));
+        Poll::Ready(())
+    }
 }
 
 impl Socket {
@@ -69,7 +80,9 @@ impl Socket {
             handshaking: Cell::default(),
             tls_failure: Cell::default(),
             ahead: RefCell::default(),
-            hangup: RefCell::default(),
+            hangup: Watch::default(),
+            hidden_fin: Watch::default(),
+            close: Watch::default(),
             peer_end: Cell::default(),
             exhausted: Cell::default(),
             abandoned: Cell::default(),
@@ -123,23 +136,26 @@ impl Socket {
         (self.0.bytes_read.take(), self.0.bytes_written.take())
     }
 
+    /// How much [`Socket::take_traffic`] would report as written.
+    pub fn recently_written(&self) -> u64 {
+        self.0.bytes_written.get()
+    }
+
     pub fn has_unread(&self) -> bool {
-        !self.0.ahead.borrow().bytes.is_empty()
+        !self.0.ahead.borrow().bytes().is_empty()
     }
 
     /// Puts bytes back, to be read before any others.
     pub fn unread(&self, bytes: &[u8]) {
-        let mut ahead = self.0.ahead.borrow_mut();
-        ahead.bytes.extend(bytes);
-        ahead.bytes.rotate_right(bytes.len());
+        self.0.ahead.borrow_mut().push_front(bytes);
     }
 
     /// Whether the stream begins with `prefix`. Consumes nothing, and decides at the first byte that differs.
     pub fn poll_starts_with(&self, cx: &mut Context<'_>, prefix: &[u8]) -> Poll<bool> {
         loop {
             let ahead = self.0.ahead.borrow();
-            let agrees = ahead.bytes.iter().zip(prefix).all(|(a, b)| a == b);
-            if !agrees || ahead.bytes.len() >= prefix.len() {
+            let agrees = ahead.bytes().iter().zip(prefix).all(|(a, b)| a == b);
+            if !agrees || ahead.bytes().len() >= prefix.len() {
                 return Poll::Ready(agrees);
             }
             drop(ahead);
@@ -155,9 +171,11 @@ impl Socket {
             if let Some(end) = self.peer_end() {
                 return Poll::Ready(end);
             }
-            let held = self.0.ahead.borrow().bytes.len();
-            if self.0.handshaking.get() || held >= MAX_READ_AHEAD || (held > 0 && !buffer::has_room()) {
+            if self.0.handshaking.get() {
                 return self.poll_hangup(cx);
+            }
+            if !self.0.ahead.borrow_mut().may_grow(cx) {
+                return self.poll_hidden_fin(cx);
             }
             if ready!(self.poll_read_ahead(cx)) {
                 // The usual reader may have been waiting for these very bytes.
@@ -171,15 +189,46 @@ impl Socket {
         if let Some(end) = self.peer_end() {
             return Poll::Ready(end);
         }
-        let mut hangup = self.0.hangup.borrow_mut();
-        let watch = hangup.get_or_insert_with(|| {
-            let tcp = self.0.tcp.clone();
-            Box::pin(async move { tcp.hangup().await })
-        });
-        ready!(watch.as_mut().poll(cx));
+        ready!(self.0.hangup.poll(cx, &self.0.tcp, Tcp::hangup));
+        Poll::Ready(self.note_end())
+    }
+
+    /// Like [`Socket::poll_hangup`], and also finds a FIN that the peer has had no room to send. That takes polling.
+    fn poll_hidden_fin(&self, cx: &mut Context<'_>) -> Poll<End> {
+        if let Poll::Ready(end) = self.poll_hangup(cx) {
+            return Poll::Ready(end);
+        }
+        ready!(
+            self.0.hidden_fin.poll(cx, &self.0.tcp, async |tcp: &Tcp| tcp.peer_reaches(PeerSocket::HalfClosed).await)
+        );
+        Poll::Ready(self.note_end())
+    }
+
+    /// After a FIN: resolves if the peer turns out to have closed, and not only half-closed.
+    pub fn poll_closed(&self, cx: &mut Context<'_>) -> Poll<()> {
+        self.0.close.poll(cx, &self.0.tcp, async |tcp: &Tcp| tcp.peer_reaches(PeerSocket::Closed).await)
+    }
+
+    /// Asks the kernel whether the peer has ended the connection, which the runtime may not have heard yet.
+    pub fn has_just_left(&self) -> bool {
+        let (raw, may_hide_fin) = (self.0.tcp.raw(), self.0.ahead.borrow().may_hide_fin());
+        sys::has_hung_up(raw) || (may_hide_fin && sys::peer_socket(raw) > Some(PeerSocket::Open))
+    }
+
+    /// How long ago the peer's last bytes arrived, where the kernel says.
+    pub fn silence(&self) -> Option<Duration> {
+        sys::silence(self.0.tcp.raw())
+    }
+
+    /// How many of the bytes that were written the peer's kernel has not confirmed.
+    pub fn unacknowledged(&self) -> usize {
+        sys::unacknowledged(self.0.tcp.raw()).unwrap_or(0)
+    }
+
+    fn note_end(&self) -> End {
         let end = self.0.tcp.raw().take_error().ok().flatten().map_or(End::Fin, |error| end_behind(&error));
         self.0.peer_end.set(Some(end));
-        Poll::Ready(end)
+        end
     }
 
     /// Returns false at the end of the stream.
@@ -187,22 +236,13 @@ impl Socket {
         let mut space = [MaybeUninit::uninit(); READ_AHEAD_STEP];
         let mut read = ReadBuf::uninit(&mut space);
         let _ = ready!(self.poll_transport(cx, &mut read));
-        let ahead = &mut *self.0.ahead.borrow_mut();
-        ahead.bytes.extend(read.filled());
-        ahead.charge.set(ahead.bytes.capacity());
+        self.0.ahead.borrow_mut().push_back(read.filled());
         Poll::Ready(!read.filled().is_empty())
     }
 
     pub fn poll_read(&self, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if self.has_unread() {
-            let mut ahead = self.0.ahead.borrow_mut();
-            let (front, _) = ahead.bytes.as_slices();
-            let taken = front.len().min(into.remaining());
-            into.put_slice(&front[..taken]);
-            ahead.bytes.drain(..taken);
-            if ahead.bytes.is_empty() {
-                *ahead = Ahead::default();
-            }
+            self.0.ahead.borrow_mut().read(into);
             return Poll::Ready(Ok(()));
         }
         self.poll_transport(cx, into)
@@ -213,15 +253,21 @@ impl Socket {
         self.0.tcp.poll_readable(cx)
     }
 
-    /// [`Socket::poll_read`] for hyper's buffer type.
+    /// [`Socket::poll_read`] for hyper's buffer type. `amend` may return bytes to take the place of those that were read.
     pub fn poll_read_cursor(
         &self,
         cx: &mut Context<'_>,
         mut cursor: hyper::rt::ReadBufCursor<'_>,
+        mut amend: impl FnMut(&[u8]) -> Option<Vec<u8>>,
     ) -> Poll<io::Result<()>> {
         // SAFETY: `ReadBuf` never de-initialises bytes.
         let mut into = ReadBuf::uninit(unsafe { cursor.as_mut() });
         ready!(self.poll_read(cx, &mut into))?;
+        if let Some(amended) = amend(into.filled()) {
+            into.clear();
+            self.unread(&amended);
+            self.0.ahead.borrow_mut().read(&mut into);
+        }
         let read = into.filled().len();
         // SAFETY: that many bytes were just filled.
         unsafe { cursor.advance(read) };
@@ -295,7 +341,8 @@ impl Socket {
 
     /// Silences the connection down to its ACKs, or ends that. Does nothing where the process may not.
     pub fn drop_packets(&self, drop: bool) {
-        let _ = sys::drop_packets(self.0.tcp.raw(), drop);
+        // A peer that left during the silence will not say so again, so it has to be asked afterwards.
+        self.0.tcp.probe(sys::drop_packets(self.0.tcp.raw(), drop).is_ok() && !drop);
     }
 
     /// Makes the connection end in RST when its last clone is dropped, whatever is still unsent.

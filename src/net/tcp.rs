@@ -7,15 +7,22 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use rustix::net::{RecvFlags, recv, send, sendmsg};
-use socket2::Domain;
+use socket2::{Domain, TcpKeepalive};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, ReadBuf};
 
-use super::descriptors::Descriptor;
-use super::sys;
+use super::Instant;
+use super::descriptors::{Account, Descriptor};
+use super::sys::{self, PeerSocket};
 
 /// Copying this much costs less than a vectored write does.
 const JOIN_UP_TO: usize = 2 << 10;
+
+const MIN_LOOK_INTERVAL: Duration = Duration::from_millis(25);
+const MAX_LOOK_INTERVAL: Duration = Duration::from_millis(500);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// The most that Linux allows. A probe is to draw a reset, not to give up on a slow network.
+const MAX_PROBES: u32 = 127;
 
 pub(super) struct Tcp {
     fd: AsyncFd<socket2::Socket>,
@@ -27,8 +34,8 @@ impl Tcp {
         Ok(Tcp { fd: sys::register(socket, Interest::READABLE | Interest::WRITABLE)?, _rationed: descriptor })
     }
 
-    pub async fn connect(address: SocketAddr) -> io::Result<Tcp> {
-        let descriptor = Descriptor::for_upstream()?;
+    pub async fn connect(address: SocketAddr, account: &Account) -> io::Result<Tcp> {
+        let descriptor = Descriptor::for_upstream(account)?;
         let socket = sys::new_socket(Domain::for_address(address))?;
         match socket.connect(&address.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
@@ -92,6 +99,35 @@ impl Tcp {
 
     pub async fn hangup(&self) {
         sys::hangup(&self.fd).await;
+    }
+
+    /// Resolves once the peer's socket has got as far as `wanted`, even if no packet says so. The kernel shows a peer
+    /// on this machine. One elsewhere is probed, and resets the connection once its kernel has given the socket up.
+    pub async fn peer_reaches(&self, wanted: PeerSocket) {
+        let started = Instant::now();
+        let watch = async {
+            let Some(mut state) = sys::peer_socket(self.raw()) else {
+                self.probe(true);
+                return std::future::pending().await;
+            };
+            while state < wanted {
+                // So the moment of leaving is known to a twentieth of the wait.
+                tokio::time::sleep((started.elapsed() / 20).clamp(MIN_LOOK_INTERVAL, MAX_LOOK_INTERVAL)).await;
+                state = sys::peer_socket(self.raw()).unwrap_or(state);
+            }
+        };
+        tokio::select! {
+            biased;
+            () = watch => {}
+            _ = self.fd.ready(Interest::ERROR) => {}
+        }
+    }
+
+    /// Starts or stops TCP keepalive, which finds a peer that has gone without a word.
+    pub fn probe(&self, is_on: bool) {
+        let every =
+            TcpKeepalive::new().with_time(PROBE_INTERVAL).with_interval(PROBE_INTERVAL).with_retries(MAX_PROBES);
+        let _ = if is_on { self.raw().set_tcp_keepalive(&every) } else { self.raw().set_keepalive(false) };
     }
 
     /// Waits until the peer has all that was written, or is gone. No event announces that, so it polls.

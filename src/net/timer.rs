@@ -125,6 +125,13 @@ impl Alarm {
         Poll::Ready(())
     }
 
+    /// Whether it has yet to ring, and will do so no later than `deadline`.
+    pub fn is_set_by(&self, deadline: Instant) -> bool {
+        self.key.is_some_and(|key| {
+            key.0 <= deadline && DEADLINES.with_borrow(|deadlines| deadlines.waiting.contains_key(&key))
+        })
+    }
+
     pub fn cancel(&mut self) {
         if let Some(key) = self.key.take() {
             // While a thread ends, its deadlines may go before its tasks do.

@@ -98,6 +98,11 @@ impl Caller {
         self.exchanges.borrow().is_empty()
     }
 
+    /// On HTTP/1, which has one at a time.
+    pub fn only_exchange(&self) -> Option<Rc<Exchange>> {
+        self.exchanges.borrow().iter().find_map(|(_, exchange)| exchange.upgrade())
+    }
+
     pub fn set_waker(&self, waker: &Waker) {
         self.waker.borrow_mut().clone_from(waker);
     }

@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use super::caller::Caller;
 use super::exchange::Open;
@@ -15,6 +16,11 @@ use crate::fault::{Hold, Item, Lane, Outage, Protocol};
 use crate::metrics::Outcome;
 use crate::net::{Accepted, End, Instant, Socket};
 use crate::rule::Traffic;
+
+/// A FIN this soon after the caller's bytes is a half-close or a goodbye. A later one is a caller who stopped waiting.
+pub const PROMPT_FIN: Duration = Duration::from_millis(20);
+/// A caller who has probably left may only have half-closed, so its work goes on for this much longer.
+pub const PARTING_TIME: Duration = Duration::from_secs(5);
 
 pub fn start(accepted: Accepted, proxy: Arc<Proxy>) {
     let peer = accepted.peer;
@@ -149,6 +155,7 @@ async fn handshake(connection: &Connection, config: Arc<rustls::ServerConfig>) -
     // A probe that connects and closes has not failed at anything.
     connection.begins_with(b"\x16").await.ok_or(End::Fin)?;
     socket.accept_tls(config).await.map_err(|error| {
+        let error = crate::net::tls::explain(&error);
         caller
             .proxy
             .report("caller_tls", format_args!("the TLS handshake with the caller {} failed: {error}", caller.peer));

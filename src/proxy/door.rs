@@ -7,11 +7,10 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep_until;
 
-use super::caller::{self, Notice};
 use super::worker::Workers;
 use super::{Proxy, connection};
-use crate::fault::{Outage, Switch};
-use crate::net::{Instant, Listener, Mode, Port, descriptors};
+use crate::fault::Outage;
+use crate::net::{Accepted, Instant, Listener, Mode, Port, descriptors};
 
 /// After a failure, such as running out of descriptors. Callers wait in the kernel's queue meanwhile.
 const RETRY_AFTER: Duration = Duration::from_millis(50);
@@ -35,8 +34,7 @@ impl Door {
         let (address, for_keeper) = (port.address(), workers.clone());
         workers.on_next(move || match Listener::new(port) {
             Ok(listener) => {
-                let keeper =
-                    Keeper { listener, workers: for_keeper, proxy: None, outage: None, next_look: None, paused: true };
+                let keeper = Keeper { listener, workers: for_keeper, proxy: None, next_look: None, paused: true };
                 tokio::task::spawn_local(keeper.run(inbox));
             }
             Err(error) => tracing::error!(%error, "cannot listen on {address}"),
@@ -65,8 +63,7 @@ struct Keeper {
     listener: Listener,
     workers: Arc<Workers>,
     proxy: Option<Arc<Proxy>>,
-    /// In force now, with the rule and the proxy that it is for.
-    outage: Option<(Outage, Arc<Switch>, Arc<Proxy>)>,
+
     next_look: Option<Instant>,
     paused: bool,
 }
@@ -86,14 +83,12 @@ impl Keeper {
                 () = sleep_until(self.next_look.unwrap_or_else(Instant::now)), if self.next_look.is_some() => {
                     self.follow_outages().await;
                 }
-                accepted = self.listener.accept(), if !self.paused => match (accepted, self.proxy.clone()) {
-                    (Ok(accepted), Some(proxy)) => self.workers.on_next(move || connection::start(accepted, proxy)),
-                    (Err(error), Some(proxy)) => self.pause(&proxy, &error),
-                    (_, None) => {}
+                Some((accepted, proxy)) = accept(&mut self.listener, &self.proxy), if !self.paused => match accepted {
+                    Ok(accepted) => self.workers.on_next(move || connection::start(accepted, proxy)),
+                    Err(error) => self.pause(&proxy, &error),
                 },
             }
         };
-        self.end_outage().await;
         drop(self);
     }
 
@@ -119,24 +114,14 @@ impl Keeper {
         if let Err(error) = adjusted {
             self.pause(&proxy, &error);
         }
-        if wanted.map(|(_, switch)| Arc::as_ptr(switch))
-            == self.outage.as_ref().map(|(_, switch, _)| Arc::as_ptr(switch))
-        {
-            return;
-        }
-        self.end_outage().await;
-        if let Some((outage, switch)) = wanted.filter(|(_, switch)| switch.engage()) {
-            tracing::info!(proxy = proxy.name, rule = &*switch.name, "outage begins: {outage}");
-            self.outage = Some((outage, switch.clone(), proxy.clone()));
-            caller::notify(&self.workers, &proxy, Notice::Outage(Some(outage))).await;
-        }
+        proxy.set_outage(wanted, &self.workers).await;
     }
+}
 
-    async fn end_outage(&mut self) {
-        if let Some((outage, switch, proxy)) = self.outage.take() {
-            switch.disengage();
-            tracing::info!(proxy = proxy.name, rule = &*switch.name, "outage ends: {outage}");
-            caller::notify(&self.workers, &proxy, Notice::Outage(None)).await;
-        }
-    }
+async fn accept(
+    listener: &mut Listener,
+    proxy: &Option<Arc<Proxy>>,
+) -> Option<(std::io::Result<Accepted>, Arc<Proxy>)> {
+    let proxy = proxy.clone()?;
+    Some((listener.accept(&proxy.descriptors).await, proxy))
 }

@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use http::request::Parts;
@@ -13,10 +14,12 @@ use super::caller::Caller;
 use super::hold::Holds;
 use super::trace::{Event, Traced};
 use super::{Setup, worker};
-use crate::fault::{Blame, Firing, Hold, Lane};
+use crate::fault::{Blame, Break, Firing, Hold, Lane};
 use crate::grpc;
-use crate::metrics::{Cause, Code, History, Outcome, Record, RouteMeter};
+use crate::guard::Posted;
+use crate::metrics::{Cause, Code, History, Outcome, Record, RouteMeter, Silence};
 use crate::net::Instant;
+use crate::net::timer::Alarm;
 use crate::rule::Traffic;
 
 /// An exchange that begins later than this after a hold at `accept` was not waiting behind it.
@@ -38,7 +41,11 @@ pub struct Exchange {
     outcome: Cell<Option<Outcome>>,
     is_corrupted: Cell<bool>,
     history: Cell<History>,
-    is_open: Cell<bool>,
+    /// Rises whenever an attempt is over, and when the exchange is.
+    attempt: Cell<u32>,
+    /// Set if a guard or a drawn fault may yet act on it.
+    pub is_intervened: Cell<bool>,
+    deadline: RefCell<Option<Box<Deadline>>>,
     details: Option<Box<RefCell<Details>>>,
 }
 
@@ -56,17 +63,29 @@ struct Details {
     traced: Traced,
 }
 
+/// When a timeout guard gives up.
+struct Deadline {
+    at: Instant,
+    guard: Arc<Posted>,
+    alarm: Alarm,
+}
+
 /// Keeps an exchange in flight.
 pub struct Open(Rc<Exchange>);
 
 impl Open {
     pub fn new(caller: &Rc<Caller>, setup: &Setup, traffic: &Traffic, now: Instant) -> Open {
+        Open::expecting(Silence::Waiting, caller, setup, traffic, now)
+    }
+
+    pub fn expecting(silence: Silence, caller: &Rc<Caller>, setup: &Setup, traffic: &Traffic, now: Instant) -> Open {
         let open = Open::uncounted(caller, setup, traffic);
-        let mut record = Record::open(open.route.clone(), worker::index(), open.is_streaming, now);
+        let silence = if open.is_streaming { Silence::Streaming } else { silence };
+        let mut record = Record::open(open.route.clone(), worker::index(), silence, now);
         if let Some((since, _)) = caller.held_at_accept.take().filter(|(_, until)| now < *until + HANDSHAKE_TIME) {
             record.backdate(since);
         }
-        caller.proxy.meter.in_flight.raise();
+
         open.record.replace(Some(record));
         open
     }
@@ -88,20 +107,20 @@ impl Open {
             outcome: Cell::default(),
             is_corrupted: Cell::default(),
             history: Cell::default(),
-            is_open: Cell::new(true),
+            attempt: Cell::default(),
+            is_intervened: Cell::default(),
+            deadline: RefCell::default(),
             details: wants_details.then(|| Box::new(RefCell::new(Details::about(traffic.request)))),
         }))
     }
 
     /// Ends a wait that turned out not to be an exchange of its own.
     pub fn discard(self) {
-        self.take_record();
+        self.record.take();
     }
+}
 
-    fn take_record(&self) -> Option<Record> {
-        self.record.take().inspect(|_| self.caller.proxy.meter.in_flight.lower())
-    }
-
+impl Exchange {
     fn tell(&self, Details { rules, traced }: Details, began: Instant, outcome: Outcome, code: Code) {
         if self.caller.proxy.logs_exchanges {
             tracing::info!(
@@ -120,22 +139,10 @@ impl Open {
         }
         self.caller.trace(|| Event::Ended { began, outcome, is_grpc: self.is_grpc, traced });
     }
-}
 
-impl Deref for Open {
-    type Target = Rc<Exchange>;
-
-    fn deref(&self) -> &Rc<Exchange> {
-        &self.0
-    }
-}
-
-impl Drop for Open {
-    fn drop(&mut self) {
-        self.caller.exchanges.borrow_mut().remove(self.slot);
-        self.is_open.set(false);
-        self.lanes.take();
-        let Some(record) = self.take_record() else { return };
+    /// Counts it now, although its traffic may go on.
+    pub fn conclude(&self) {
+        let Some(record) = self.record.take() else { return };
         let outcome = match self.outcome.get().unwrap_or(self.caller.fate.get()) {
             Outcome::Forwarded if self.is_corrupted.get() => Outcome::Injected,
             outcome => outcome,
@@ -148,20 +155,53 @@ impl Drop for Open {
         self.details.iter().for_each(|details| self.tell(details.take(), record.started(), outcome, code));
         record.finish(outcome, code, self.history.get());
     }
-}
 
-impl Exchange {
-    pub fn is_open(&self) -> bool {
-        self.is_open.get()
+    pub fn attempt(&self) -> u32 {
+        self.attempt.get()
+    }
+
+    /// Frees what the latest attempt's faults still hold, such as a worker.
+    pub fn end_attempt(&self) {
+        self.attempt.update(|attempt| attempt + 1);
+        self.lanes.take();
+        self.deadline.take();
+    }
+
+    pub fn suspend(&self) {
+        self.record.borrow_mut().iter_mut().for_each(Record::suspend);
+    }
+
+    /// The earliest deadline stands.
+    pub fn set_deadline(&self, at: Instant, guard: &Arc<Posted>) {
+        let mut deadline = self.deadline.borrow_mut();
+        if deadline.as_ref().is_none_or(|known| at < known.at) {
+            *deadline = Some(Box::new(Deadline { at, guard: guard.clone(), alarm: Alarm::default() }));
+        }
+    }
+
+    /// Resolves if a guard gives up on it. One that has been cut short already is not counted again.
+    pub fn poll_deadline(&self, cx: &mut Context<'_>) -> Poll<Break> {
+        let mut deadline = self.deadline.borrow_mut();
+        let Some(Deadline { at, guard, alarm }) = deadline.as_deref_mut() else { return Poll::Pending };
+        ready!(alarm.poll_until(cx, *at));
+        if !self.is_settled() {
+            guard.count_timeout();
+            self.note_timeout();
+            self.settle(Outcome::Guarded);
+        }
+        Poll::Ready(guard.cut_short())
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.outcome.get().is_some()
     }
 
     pub fn route(&self) -> &str {
         self.route.name()
     }
 
-    /// Forgets an earlier attempt's faults, and frees its worker.
+    /// Forgets an earlier attempt's faults.
     pub fn begin_attempt(&self) {
-        self.lanes.take();
         self.is_corrupted.set(false);
         self.history.take();
         self.record.borrow_mut().iter_mut().for_each(Record::begin_attempt);
@@ -207,6 +247,22 @@ impl Exchange {
             Hold::Slowed | Hold::Stopped(_) => Cause::Injected,
         };
         self.record.borrow_mut().iter_mut().for_each(|record| record.wait_on(cause));
+    }
+}
+
+impl Deref for Open {
+    type Target = Rc<Exchange>;
+
+    fn deref(&self) -> &Rc<Exchange> {
+        &self.0
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.caller.exchanges.borrow_mut().remove(self.slot);
+        self.end_attempt();
+        self.conclude();
     }
 }
 

@@ -4,29 +4,51 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
+use parking_lot::Mutex;
 
 use super::Proxy;
 use crate::config::UpstreamConfig;
 use crate::fault::{Blame, Break, Ending, Reply, Scope};
+use crate::net::descriptors::{self, Account};
 use crate::net::tls::{Offer, UpstreamTls};
 use crate::net::{DialError, Dialer, End, Socket};
 
 /// How long an upstream gets to take the bytes that came before a fault.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+const DESCRIPTOR_RETRY: Duration = Duration::from_millis(50);
+
 pub struct Upstream {
     pub config: UpstreamConfig,
     dialer: Dialer,
+    /// For how long it is known to leave an idle HTTP/1 connection open.
+    pub survived_idle: Mutex<Duration>,
 }
 
 impl Upstream {
-    pub fn new(config: UpstreamConfig) -> Arc<Upstream> {
-        Arc::new(Upstream { dialer: Dialer::new(config.endpoint.clone()), config })
+    pub fn new(config: UpstreamConfig, descriptors: &Account) -> Arc<Upstream> {
+        let dialer = Dialer::new(config.endpoint.clone(), descriptors.clone());
+        Arc::new(Upstream { dialer, config, survived_idle: Mutex::default() })
     }
 
     /// Over TLS, each later offer is made only if the upstream refuses the one before.
     pub async fn connect(&self, proxy: &Proxy, offers: &[Offer<'_>]) -> Result<Socket, Break> {
-        self.dial(proxy, offers).await.map_err(|error| failure(proxy, error.cause(), error))
+        let mut has_waited = false;
+        loop {
+            match self.dial(proxy, offers).await {
+                // A failure here would be blamed on the upstream, so the caller waits, as those in the kernel's queue do.
+                Err(DialError::Connect(error)) if descriptors::are_exhausted(&error) => {
+                    if !std::mem::replace(&mut has_waited, true) {
+                        proxy.report(
+                            "out_of_descriptors",
+                            "tarpit is out of descriptors, so calls wait: raise `ulimit -n`",
+                        );
+                    }
+                    tokio::time::sleep(DESCRIPTOR_RETRY).await;
+                }
+                dialled => return dialled.map_err(|error| failure(proxy, error.cause(), error)),
+            }
+        }
     }
 
     async fn dial(&self, proxy: &Proxy, mut offers: &[Offer<'_>]) -> Result<Socket, DialError> {

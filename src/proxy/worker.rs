@@ -12,8 +12,6 @@ use crate::net::timer;
 
 /// Lanes nest one call for each fault that fires, up to the limit on rules. Untouched stack costs nothing.
 const STACK_SIZE: usize = 64 << 20;
-/// For DNS. A proxy makes one look-up at a time.
-const MAX_BLOCKING_THREADS: usize = 4;
 
 /// Above tokio's 61, so that a busy worker handles larger batches. It bounds how late a timer can then be.
 const TASKS_PER_IO_CHECK: u32 = 256;
@@ -77,7 +75,8 @@ impl Workers {
             let (job, running) = (job.clone(), running.clone());
             let _ = inbox.send(Box::new(move || {
                 job();
-                drop(running);
+                // A new task runs after those that the job has woken, so they have acted by then.
+                tokio::task::spawn_local(async move { drop(running) });
             }));
         }
         drop(running);
@@ -93,11 +92,7 @@ fn work(
 ) {
     INDEX.set(index);
     let mut builder = tokio::runtime::Builder::new_current_thread();
-    let runtime = builder
-        .enable_all()
-        .event_interval(TASKS_PER_IO_CHECK)
-        .max_blocking_threads(MAX_BLOCKING_THREADS)
-        .build_local(Default::default());
+    let runtime = builder.enable_all().event_interval(TASKS_PER_IO_CHECK).build_local(Default::default());
     let runtime = match runtime {
         Ok(runtime) => runtime,
         Err(error) => return drop(started.send(Err(error))),

@@ -11,7 +11,8 @@ pub fn junit(report: &Report) -> Result<String, SerializeError> {
             Status::Failed => TestCaseStatus::non_success(NonSuccessKind::Failure),
             Status::Invalid => TestCaseStatus::non_success(NonSuccessKind::Error),
         };
-        result.set_message(message);
+        // GitLab shows only the element's body, and other tools only its `message`.
+        result.set_message(message).set_description(format!("{name}: {message}"));
         let mut case = TestCase::new(name, result);
         case.set_classname(class);
         case

@@ -28,6 +28,7 @@ pub const MEASURES: &[(Subject, &str, Unit)] = &[
     (Subject::Load, "ok", Unit::Count),
     (Subject::Load, "failed", Unit::Count),
     (Subject::Load, "timed_out", Unit::Count),
+    (Subject::Load, "stuck", Unit::Count),
     (Subject::Load, "success", Unit::Share),
     (Subject::Load, "throughput", Unit::PerSecond),
     (Subject::Load, "goodput", Unit::PerSecond),
@@ -85,15 +86,21 @@ impl Subject {
 impl Unit {
     /// For people. A share is never rounded to all or nothing when it is not.
     pub fn show(self, value: Option<f64>) -> String {
-        let Some(value) = value else { return "-".into() };
+        value.map_or("-".into(), |value| self.show_with(value, 0))
+    }
+
+    /// With `more` digits than usual.
+    pub fn show_with(self, value: f64, more: usize) -> String {
         let digits = |value: f64| if value >= 99.5 { 0 } else { usize::from(value < 9.995) + 1 };
+        let step = 0.1_f64.powi(more as i32 + 1);
         match self {
             Unit::Milliseconds if value.is_infinite() => "never".into(),
-            Unit::Milliseconds if value >= 999.5 => format!("{:.*} s", digits(value / 1e3), value / 1e3),
-            Unit::Milliseconds => format!("{value:.*} ms", digits(value).min(1)),
+            Unit::Milliseconds if value >= 999.5 => format!("{:.*} s", digits(value / 1e3) + more, value / 1e3),
+            Unit::Milliseconds => format!("{value:.*} ms", digits(value).min(1) + more),
             Unit::Share if value == 0.0 || value == 1.0 => format!("{}%", value * 100.0),
-            Unit::Share => format!("{:.1}%", (value * 100.0).clamp(0.1, 99.9)),
-            Unit::PerSecond => format!("{value:.*}/s", digits(value).min(1)),
+            Unit::Share => format!("{:.*}%", more + 1, (value * 100.0).clamp(step, 100.0 - step)),
+            Unit::PerSecond => format!("{value:.*}/s", digits(value).min(1) + more),
+            Unit::Count | Unit::Number if more > 0 => format!("{value:.*}", more + 3),
             Unit::Count | Unit::Number => format!("{}", (value * 1e3).round() / 1e3),
         }
     }

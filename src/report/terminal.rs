@@ -6,7 +6,7 @@ use super::{Finding, Report, Status, Subject, Unit};
 /// The figures that tell the story, for each kind of thing that has any.
 pub(super) fn tables(report: &Report) -> Vec<(Subject, Vec<Vec<String>>)> {
     let tables = [
-        (Subject::Load, &["sent", "success", "timed_out", "throughput", "goodput", "mean", "p50", "p99"][..]),
+        (Subject::Load, &["sent", "success", "timed_out", "stuck", "throughput", "goodput", "mean", "p50", "p99"][..]),
         (Subject::Service, &["messages", "rejected", "wasted", "busy_peak", "queue_peak"]),
         (Subject::Proxy, &["requests", "stuck", "success", "in_flight_peak", "wrongly_aborted"]),
         (Subject::Guard, &["backlog_peak", "backlog", "dead"]),

@@ -1,6 +1,8 @@
 //! Rules in force, and the draw.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -16,6 +18,7 @@ use crate::fault::{Fault, Firing, Lane, Outage, Stage, Step, Switch};
 use crate::grpc::is_grpc;
 use crate::metrics::Metrics;
 use crate::net::Instant;
+use crate::pool::{Pool, PoolSize};
 use crate::syntax::unknown;
 
 /// A rule with its clock and counters, which all workers share.
@@ -24,21 +27,37 @@ pub struct Armed {
     pub switch: Arc<Switch>,
     /// From the seed, the proxy and the rule's name. With n, it decides the nth match.
     key: u64,
-    content: u64,
     matched: AtomicU64,
     timetable: Timetable,
+    /// For the first of Envoy's three rules: the `max_active` that all of them share.
+    shared_limit: Option<Arc<Pool>>,
 }
 
 impl Armed {
     pub fn new(rule: Rule, proxy: &str, seed: u64, metrics: &Metrics) -> Armed {
         let meter = metrics.rule(proxy, &rule.name, rule.fault.kind);
         Armed {
-            switch: Arc::new(Switch::new(rule.name.clone(), meter, rule.max_active)),
+            switch: Arc::new(Switch::new(rule.name.clone(), meter, rule.max_active, &rule.fault.step)),
             key: key(&rule, proxy, seed),
-            content: content(&rule),
+            shared_limit: rule
+                .max_active
+                .filter(|_| rule.is_on_request())
+                .map(|workers| Pool::new(PoolSize { workers, queue: 0 })),
             matched: AtomicU64::new(0),
             timetable: rule.schedule.arm(Instant::now(), Timestamp::now()),
             rule,
+        }
+    }
+
+    /// The same rule, with its counts and its clock, armed again after it was lifted.
+    pub fn revived(&self) -> Armed {
+        Armed {
+            rule: self.rule.clone(),
+            switch: Arc::new(self.switch.successor(&self.rule.fault.step)),
+            key: self.key,
+            matched: self.matched.load(Relaxed).into(),
+            timetable: self.timetable.clone(),
+            shared_limit: self.shared_limit.clone(),
         }
     }
 
@@ -79,10 +98,6 @@ fn key(rule: &Rule, proxy: &str, seed: u64) -> u64 {
     stable_hash(&[&seed.to_string(), proxy, &rule.name])
 }
 
-fn content(rule: &Rule) -> u64 {
-    stable_hash(&[&format!("{rule:#}")])
-}
-
 /// The faults drawn for an HTTP exchange.
 #[derive(Default)]
 pub struct Plan {
@@ -93,6 +108,9 @@ pub struct Plan {
 }
 
 impl Plan {
+    pub fn is_empty(&self) -> bool {
+        self.request.is_clear() && self.response.is_clear() && self.undecided.is_empty()
+    }
     pub fn response(&mut self, status: u16) -> Lane {
         for (armed, order, _) in self.undecided.drain(..).filter(|(.., statuses)| statuses.contains(status)) {
             let now = Instant::now();
@@ -117,6 +135,7 @@ pub struct RuleSet {
     outages: Vec<usize>,
     /// Of `in_exchange`.
     index: Index,
+    envoy_limit: Option<Arc<Pool>>,
 }
 
 impl RuleSet {
@@ -132,6 +151,7 @@ impl RuleSet {
             group.push(index);
         }
         set.index = Index::new(set.in_exchange.iter().map(|&at| (at, &all[at].rule.matcher)));
+        set.envoy_limit = all.iter().find_map(|armed| armed.shared_limit.clone());
         RuleSet { all, ..set }
     }
 
@@ -143,10 +163,10 @@ impl RuleSet {
         seed: u64,
         metrics: &Metrics,
     ) -> Vec<Arc<Armed>> {
-        let previous: HashMap<_, _> = previous.iter().map(|armed| ((armed.key, armed.content), armed)).collect();
-        let arm = |rule: Rule| match previous.get(&(key(&rule, proxy, seed), content(&rule))) {
-            Some(&unchanged) => unchanged.clone(),
-            None => Arc::new(Armed::new(rule, proxy, seed, metrics)),
+        let previous: HashMap<_, _> = previous.iter().map(|armed| (armed.key, armed)).collect();
+        let arm = |rule: Rule| match previous.get(&key(&rule, proxy, seed)) {
+            Some(&armed) if armed.rule == rule => armed.clone(),
+            _ => Arc::new(Armed::new(rule, proxy, seed, metrics)),
         };
         rules.into_iter().map(arm).collect()
     }
@@ -170,6 +190,8 @@ impl RuleSet {
     pub fn for_request(&self, traffic: &Traffic, now: Instant) -> Plan {
         let mut plan = Plan::default();
         let Some(request) = traffic.request else { return plan };
+        // As in Envoy, a request takes one place however many of the three faults it asks for.
+        let envoy_place = LazyCell::new(|| self.envoy_limit.as_ref().map(|limit| limit.admit().map(Rc::new)));
         for &order in &*self.index.candidates(traffic) {
             let armed = &self.all[order];
             let verdict = armed.rule.matcher.judge(traffic);
@@ -183,7 +205,14 @@ impl RuleSet {
                     continue;
                 }
                 (_, Some(fault)) => {
-                    fault.requested(&request.headers).and_then(|asked| armed.draw(order, window, now, Some(asked)))
+                    let asked = fault.requested(&request.headers);
+                    let mut firing = asked.and_then(|asked| armed.draw(order, window, now, Some(asked)));
+                    if let Some((drawn, place)) = firing.as_mut().and_then(|drawn| Some((drawn, envoy_place.clone()?)))
+                    {
+                        drawn.place = place;
+                        firing.take_if(|drawn| drawn.place.is_none());
+                    }
+                    firing
                 }
                 (_, None) => armed.draw(order, window, now, None),
             };

@@ -8,13 +8,13 @@ use http::{HeaderMap, StatusCode};
 
 use super::{MatchContext, Matcher, Rule};
 use crate::fault::{Ending, Fault, Latency, Offset, Pace, Point, Protocol, Reply, Stage, Step};
-use crate::grpc::is_grpc;
+use crate::grpc::{self, is_grpc};
 use crate::syntax::{Mistake, Node};
 use crate::units::{self, Time};
 
 const DEFAULT_MAX_DELAY: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum HeaderFault {
     Delay { max: Duration },
     Abort,
@@ -65,7 +65,10 @@ impl HeaderFault {
             HeaderFault::Abort => {
                 let status = number("x-envoy-fault-abort-request").filter(|status| (200..600).contains(status));
                 let reply = match status.and_then(|status| StatusCode::from_u16(status as u16).ok()) {
-                    Some(status) => Reply::plain(status, None, "aborted as the request asked"),
+                    Some(status) => {
+                        let for_grpc = grpc::status_for(status).unwrap_or(grpc::UNKNOWN);
+                        Reply::plain(status, Some(for_grpc), "aborted as the request asked")
+                    }
                     None => {
                         let code = u8::try_from(number("x-envoy-fault-abort-grpc-request")?).ok()?;
                         let mut reply = Reply { grpc_status: Some(code), ..Reply::default() };
@@ -82,7 +85,7 @@ impl HeaderFault {
             }
             HeaderFault::Throttle => {
                 let rate = number("x-envoy-fault-throughput-response").filter(|rate| *rate > 0)?.saturating_mul(1024);
-                (Step::Pace(Pace::Rate { rate, shared: None }), "x-envoy-fault-throughput-response-percentage")
+                (Step::Pace(Pace::Rate { rate, shared: false }), "x-envoy-fault-throughput-response-percentage")
             }
         };
         Some((step, number(percentage).map_or(1.0, |percent| percent as f64 / 100.0)))

@@ -24,14 +24,14 @@ pub struct MatchContext<'a> {
     pub routes: Option<&'a [String]>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Matcher {
     conditions: Vec<Condition>,
     status: Option<Box<Statuses>>,
     not: Vec<Matcher>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 enum Condition {
     Path(Vec<Pattern>),
     Method(Vec<Method>),
@@ -55,7 +55,17 @@ impl Matcher {
         ["method", "path", "host", "headers", "query", "route", "grpc", "status", "client", "not"];
 
     pub fn read(node: &Node, context: MatchContext) -> Result<Matcher, Mistake> {
-        Matcher::from_fields(&node.fields(&Matcher::KEYS)?, context)
+        Matcher::from_fields(&Matcher::filled(node)?.fields(&Matcher::KEYS)?, context)
+    }
+
+    /// Refuses a key with nothing under it. Its only line may have been commented out, and it would match everything.
+    pub fn filled(node: &Node) -> Result<&Node, Mistake> {
+        match node.is_null() {
+            true => Err(node.mistake(
+                "there is nothing under this key, so it would match all traffic: add a condition, or remove the key",
+            )),
+            false => Ok(node),
+        }
     }
 
     pub fn from_fields(fields: &Fields, context: MatchContext) -> Result<Matcher, Mistake> {
@@ -76,11 +86,12 @@ impl Matcher {
         conditions.extend(fields.with("client", |node| each(node, network))?.map(Condition::Client));
         conditions.extend(fields.with("grpc", |node| each(node, grpc_method))?.map(Condition::Grpc));
         conditions.extend(fields.with("host", |node| patterns(node, Subject::Host))?.map(Condition::Host));
-        for (name, values) in fields.with("headers", Node::entries)?.unwrap_or_default() {
+        let entries = |key| fields.with(key, |node| Matcher::filled(node)?.entries());
+        for (name, values) in entries("headers")?.unwrap_or_default() {
             let name = name.read(|name| name.trim().parse().map_err(|_| format!("`{name}` is not a header name")))?;
             conditions.push(Condition::Header(name, patterns(values, Subject::Text)?));
         }
-        for (name, values) in fields.with("query", Node::entries)?.unwrap_or_default() {
+        for (name, values) in entries("query")?.unwrap_or_default() {
             conditions.push(Condition::Query(name.text()?.to_owned(), patterns(values, Subject::Text)?));
         }
         let exception = |node: &Node| match Matcher::read(node, context)? {
@@ -94,6 +105,11 @@ impl Matcher {
             status: fields.with("status", Statuses::read)?.map(Box::new),
             not: fields.with("not", |node| node.one_or_more(exception))?.unwrap_or_default(),
         })
+    }
+
+    /// Whether it says which traffic to take, and not only which to leave out.
+    pub fn selects(&self) -> bool {
+        !self.conditions.is_empty()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -197,8 +213,17 @@ fn each<T>(node: &Node, read: impl Fn(&str) -> Result<T, String>) -> Result<Vec<
 }
 
 pub fn read_method(text: &str) -> Result<Method, String> {
-    let method = text.trim().to_ascii_uppercase().parse().ok().filter(|_| !text.contains(['|', '*']));
-    method.ok_or_else(|| format!("`{text}` is not a method: for several, write a list such as `[GET, HEAD]`"))
+    let name = text.trim().to_ascii_uppercase();
+    let letters = |word: &str| word.bytes().collect::<std::collections::BTreeSet<_>>();
+    let usual = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"].into_iter();
+    if let Some(meant) = usual.into_iter().find(|usual| *usual != name && letters(usual) == letters(&name)) {
+        return Err(format!("`{text}` is not a method: did you mean `{meant}`?"));
+    }
+    let method =
+        name.parse().ok().filter(|_| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)));
+    method.ok_or_else(|| {
+        format!("`{text}` is not a method: write one word such as `GET`, or a list such as `[GET, HEAD]`")
+    })
 }
 
 fn route(name: &str, context: MatchContext) -> Result<String, String> {
@@ -218,6 +243,9 @@ fn network(text: &str) -> Result<IpNet, String> {
 /// `package.Service/Method`, or a whole service.
 fn grpc_method(text: &str) -> Result<Pattern, String> {
     let name = text.trim_start_matches('/');
+    if name.is_empty() || name.ends_with('/') || name.contains([',', ' ', ':', '(']) {
+        return Err(format!("`{text}` is not a gRPC method: write `shop.Cart/Add`, `shop.Cart`, or a list of those"));
+    }
     Pattern::glob(&format!("/{name}{}", if name.contains('/') { "" } else { "/*" }), Subject::Path)
 }
 

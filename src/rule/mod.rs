@@ -33,13 +33,12 @@ const COMBINING_ACCENTS: std::ops::RangeInclusive<char> = '\u{300}'..='\u{36f}';
 pub const MAX_RULES: usize = 10_000;
 
 /// One fault, plus when it fires.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Rule {
     /// Given, or else made from the content.
     pub name: Arc<str>,
     pub fault: Arc<Fault>,
-    /// Its keys as JSON, with variables as they were written.
-    pub written: Arc<str>,
+    written: Written,
     matcher: Matcher,
     chance: Option<f64>,
     every: Option<u64>,
@@ -50,6 +49,16 @@ pub struct Rule {
     schedule: Schedule,
     /// Each request chooses its own fault.
     from_headers: Option<envoy::HeaderFault>,
+}
+
+/// A rule's keys as JSON. Two spellings of one rule are the same rule, so this takes no part in comparisons.
+#[derive(Clone, Default)]
+struct Written(Arc<str>);
+
+impl PartialEq for Written {
+    fn eq(&self, _: &Written) -> bool {
+        true
+    }
 }
 
 impl Rule {
@@ -77,7 +86,7 @@ impl Rule {
             max_active: fields.read("max_active", units::count)?,
             per_turn: read_per_turn(&fields, &fault, context.protocol)?,
             schedule: Schedule::read(&fields)?,
-            written: node.to_json_as_written().to_string().into(),
+            written: Written(node.to_json_as_written().to_string().into()),
             ..Rule::always("", fault)
         };
         let name = fields.read("name", read_name)?;
@@ -92,7 +101,7 @@ impl Rule {
         Rule {
             name: name.into(),
             fault: Arc::new(fault),
-            written: "{}".into(),
+            written: Written::default(),
             matcher: Matcher::default(),
             chance: None,
             every: None,
@@ -104,9 +113,13 @@ impl Rule {
         }
     }
 
-    /// For a name that another API has already accepted.
-    pub fn named(self, name: &str) -> Rule {
-        Rule { name: name.into(), ..self }
+    pub fn with_chance(self, chance: Option<f64>) -> Rule {
+        Rule { chance, ..self }
+    }
+
+    /// Its keys, with variables as they were written and with any credentials. Null if it was not read from keys.
+    pub fn written(&self) -> serde_json::Value {
+        serde_json::from_str(&self.written.0).unwrap_or_default()
     }
 
     /// Whether it fires only if a request asks for it, so that staying silent is no surprise.
@@ -202,7 +215,7 @@ fn refuse_misplaced_keys(rule: &Node) -> Result<(), Mistake> {
     Ok(())
 }
 
-/// One line that says it all, except what may be secret. The alternate form has that too, and identifies the rule.
+/// One line that says it all, except what may be secret. The alternate form has that too, and gives a rule its generated name.
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.from_headers {

@@ -1,6 +1,7 @@
 //! Globs and regular expressions. Both take time linear in the text.
 
 use std::fmt;
+use std::mem::discriminant;
 use std::sync::OnceLock;
 
 use memchr::memmem;
@@ -46,11 +47,20 @@ enum Rest {
     Regex(Regex),
 }
 
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Pattern) -> bool {
+        self.written == other.written && discriminant(&self.rest) == discriminant(&other.rest)
+    }
+}
+
 impl Pattern {
     /// A glob, or `{ regex: ... }`.
     pub fn read(node: &Node, subject: Subject) -> Result<Pattern, Mistake> {
         if !node.is_map() {
-            return node.read(|glob| Pattern::glob(glob.trim(), subject));
+            return node.read(|glob| {
+                check(glob.trim(), subject)?;
+                Pattern::glob(glob.trim(), subject)
+            });
         }
         node.fields(&["regex"])?.require("regex", "'^/v[12]/'")?.read(|regex| {
             let rest = Rest::Regex(compile(&with_flags(within_limit(regex)?, subject))?);
@@ -112,6 +122,26 @@ impl Pattern {
             }
             Rest::Regex(regex) => regex.is_match(text),
         })
+    }
+}
+
+/// Refuses what people write out of habit from routers and other tools, and what would then never match.
+fn check(glob: &str, subject: Subject) -> Result<(), String> {
+    let has = |pieces: &[&str]| pieces.iter().any(|piece| glob.contains(piece));
+    match subject {
+        Subject::Path if has(&["/:", "/<"]) => Err(format!(
+            "`{glob}` has a named parameter: write `*` for one segment, as in `/users/*`, or `regex` for the text itself"
+        )),
+        Subject::Path if has(&[",/", " /"]) => {
+            Err(format!("`{glob}` looks like several paths: write a list, as in `[/a, /b]`"))
+        }
+        Subject::Host if has(&[",", " ", "|"]) => {
+            Err(format!("`{glob}` looks like several hosts: write a list, as in `[a, b]`"))
+        }
+        Subject::Host if glob.is_empty() || has(&["/", "^", "$", "\\"]) => {
+            Err(format!("`{glob}` is not a host: write only the name, as in `api.example.com` or `\"*.example.com\"`"))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -10,7 +10,7 @@ use crate::net::Instant;
 use crate::syntax::{Fields, Mistake};
 use crate::units::{self, Time};
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Schedule {
     start: Option<Duration>,
     length: Option<Duration>,
@@ -22,6 +22,7 @@ pub struct Schedule {
 }
 
 /// A schedule tied to the moment of arming. Times are nanoseconds from then, and may be negative.
+#[derive(Clone)]
 pub struct Timetable {
     pub armed: Instant,
     first_opening: i128,

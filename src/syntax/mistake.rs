@@ -29,7 +29,7 @@ impl Mistake {
     pub(super) fn at(source: &Source, line: usize, column: usize, message: String) -> Mistake {
         let skipped = column.saturating_sub(CONTEXT);
         let text = source.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
-        let text = without_passwords(text);
+        let text = super::secret::masked(text);
         let shown = text.chars().skip(skipped).take(2 * CONTEXT);
         let shown: String = shown.map(|c| if c.is_control() { ' ' } else { c }).collect();
         let (margin, indent) = (" ".repeat(line.to_string().len()), " ".repeat(column - skipped));
@@ -37,17 +37,6 @@ impl Mistake {
             (format!("{}:{line}:{}", source.name, column + 1), format!("  {line} | {shown}\n  {margin} | {indent}^"));
         Mistake { message: shortened(message), place: Some(place) }
     }
-}
-
-/// Each character before the `@` of a URL becomes a `*`.
-fn without_passwords(line: &str) -> String {
-    let hide =
-        |(at, part): (usize, &str)| match part.split_once('@').filter(|(user, _)| at > 0 && !user.contains([' ', '/']))
-        {
-            Some((user, rest)) => format!("{}@{rest}", "*".repeat(user.chars().count())),
-            None => part.to_owned(),
-        };
-    line.split("://").enumerate().map(hide).collect::<Vec<_>>().join("://")
 }
 
 /// A message quotes the value that is wrong, which may be huge.

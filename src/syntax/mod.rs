@@ -4,6 +4,7 @@ mod fields;
 mod json;
 mod mistake;
 mod parse;
+mod secret;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use std::rc::Rc;
 pub use fields::Fields;
 pub use mistake::{Mistake, unknown};
 pub use parse::{parse, parse_inline, parse_with};
+pub use secret::{hide_secrets, restore_secrets};
 
 /// The text that a tree was read from.
 struct Source {
@@ -183,7 +185,7 @@ impl Node {
     }
 
     pub fn flag(&self) -> Result<bool, Mistake> {
-        self.choice(&[("true", true), ("false", false), ("yes", true), ("no", false), ("on", true), ("off", false)])
+        self.read(crate::units::boolean)
     }
 
     /// The items of a list. Nothing at all is an empty list.

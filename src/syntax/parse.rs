@@ -27,13 +27,33 @@ pub fn parse(name: &str, bytes: &[u8]) -> Result<Node, Mistake> {
 
 pub fn parse_with(name: &str, bytes: &[u8], variables: Variables) -> Result<Node, Mistake> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    let source = Source::new(name, text.into_owned());
+    let source = Source::new(name, json_as_yaml(&text).unwrap_or_else(|| text.into_owned()));
     if malformed || source.text.contains('\0') {
         let line = source.text.lines().position(|line| line.contains(['\u{fffd}', '\0'])).unwrap_or(0);
         return Err(Mistake::at(&source, line + 1, 0, "this is not UTF-8 text: save the file as UTF-8".into()));
     }
     let events = Parser::new_from_str(&source.text);
     Builder { source: &source, events, variables, anchors: HashMap::new(), values: 0, bytes: 0, deepest: 0 }.document()
+}
+
+/// YAML reads all of JSON except an emoji that is escaped as two halves. `None` if the text is not JSON.
+fn json_as_yaml(text: &str) -> Option<String> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<serde::de::IgnoredAny>();
+    values.next()?.ok()?;
+    let (mut rest, after) = text.split_at(values.byte_offset());
+    // A list is Toxiproxy's file, and Toxiproxy ignores whatever follows it.
+    if !after.trim().is_empty() && !text.trim_start().starts_with('[') {
+        return None;
+    }
+    let mut yaml = String::new();
+    while let Some(at) = rest.find('\\') {
+        let halves = rest.get(at..at + 12).filter(|escapes| escapes.to_ascii_lowercase().starts_with("\\ud"));
+        let emoji = halves.and_then(|escapes| serde_json::from_str::<char>(&format!("\"{escapes}\"")).ok());
+        yaml += &rest[..at + if emoji.is_some() { 0 } else { 2 }];
+        yaml.extend(emoji);
+        rest = &rest[at + if emoji.is_some() { 12 } else { 2 }..];
+    }
+    Some(yaml + rest)
 }
 
 /// Reads a flag's value, where the braces around `key: value, key: value` may be left out.
@@ -250,6 +270,13 @@ mod tests {
             let root = parse("f", bytes).unwrap();
             assert_eq!(root.fields(&["a", "b"]).unwrap().get("a").unwrap().text().unwrap(), "é");
         }
+    }
+
+    #[test]
+    fn json_is_read_as_json() {
+        let root = parse("f", b"{\n\t\"a\":\t\"\\ud83d\\uDE00 \\\\ud83d \\u00e9\\/\"\n}").unwrap();
+        assert_eq!(root.get("a").unwrap().text().unwrap(), "😀 \\ud83d é/");
+        assert_eq!(parse("f", b"[1]\n// a note").unwrap().list().unwrap().len(), 1);
     }
 
     #[test]

@@ -145,3 +145,51 @@ fn a_tilde_is_the_home_folder() {
     assert_eq!(run_to_end(tarpit_command().args(flags).env("HOME", home.path()).current_dir(&here)).0, 0);
     assert!(home.path().join("q").is_dir() && !here.path().join("~").exists());
 }
+
+#[test]
+fn a_match_that_would_hit_everything_or_nothing_says_what_to_write() {
+    for (matcher, advice) in [
+        ("", "nothing under this key"),
+        ("{ headers: }", "nothing under this key"),
+        ("{ path: '/users/:id' }", "`/users/*`"),
+        ("{ path: '/a, /b' }", "`[/a, /b]`"),
+        ("{ method: GET. }", "`[GET, HEAD]`"),
+        ("{ method: PSOT }", "`POST`"),
+        ("{ host: 'https://a.test' }", "only the name"),
+        ("{ grpc: '' }", "`shop.Cart/Add`"),
+    ] {
+        for item in ["rules:\n    - respond: 503", "guards:\n    - timeout: 1s"] {
+            let (status, _, error) = check(
+                format!("proxies:\n  p:\n    listen: 0\n    upstream: 1\n    {item}\n      match: {matcher}\n")
+                    .as_bytes(),
+            );
+            assert!(status == 2 && error.contains(advice), "{matcher}: {error}");
+        }
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn output_that_cannot_be_written_is_an_error() {
+    for arguments in [&["schema"][..], &["man"], &["run", "--listen", "0", "--upstream", "1", "--", "true"]] {
+        let (status, _, error) =
+            run_to_end(tarpit_command().args(arguments).stdout(fs::File::create("/dev/full").unwrap()));
+        assert!(status == 2 && error.contains("cannot write the output"), "{error}");
+    }
+}
+
+#[test]
+fn a_deleted_key_gets_a_new_certificate() {
+    let state = tempfile::tempdir().unwrap();
+    let certificate = || {
+        drop(Tarpit::with_file(
+            "proxies: { p: { listen: 0, upstream: 1, tls: auto } }",
+            &["--state-dir", state.path().to_str().unwrap()],
+        ));
+        fs::read(state.path().join("ca.pem")).unwrap()
+    };
+    let first = certificate();
+    assert!(certificate() == first);
+    fs::remove_file(state.path().join("ca-key.pem")).unwrap();
+    assert!(certificate() != first);
+}

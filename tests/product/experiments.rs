@@ -280,3 +280,29 @@ fn the_verdict_tells_of_latency_where_nothing_failed() {
     let ran = run(&format!("{SERVICE}load: {{ l: {{ to: a/x, rate: 50/s }} }}\n{phases}"));
     assert!(ran.status == 0 && ran.out.contains("During slow, the mean latency of `l` was "), "{}", ran.out);
 }
+
+#[test]
+fn a_total_outage_fails_its_phase_although_lifting_it_lets_every_request_succeed() {
+    let ran = run(&format!(
+        "{SERVICE}load: {{ l: {{ to: a/x, rate: 50/s }} }}
+phases: [{{ name: steady, for: 500ms }}, {{ name: outage, for: 2s, rules: {{ a: [{{ hang: request }}] }} }}, {{ name: after, for: 500ms }}]
+expect: [{{ phase: outage, success: '>= 50%' }}, {{ success: '>= 90%' }}, {{ proxy: a, success: '>= 90%' }}, {{ phase: outage, timed_out: 0 }}]"
+    ));
+    assert!(ran.status == 1 && ran.out.contains("4 of 4 expectations did not hold"), "{}", ran.out);
+    let junit = fs::read_to_string(ran.tarpit.path("r.xml")).unwrap();
+    assert!(
+        regex::Regex::new(r"load l success &gt;= 50%: measured [\d.]+%</failure>").unwrap().is_match(&junit),
+        "{junit}"
+    );
+}
+
+#[test]
+fn a_rule_has_to_fire_each_time_that_it_is_armed() {
+    let phase = |name, path| {
+        format!(
+            "{{ name: {name}, for: 300ms, rules: {{ a: [{{ name: r, delay: 1ms, match: {{ path: {path} }} }}] }} }}"
+        )
+    };
+    let ran = run(&format!("{SERVICE}{LOAD}phases: [{}, {}]", phase("one", "/x"), phase("two", "/y")));
+    assert!(ran.status == 2 && ran.out.contains("never fired on a during two"), "{}", ran.out);
+}

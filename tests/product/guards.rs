@@ -99,3 +99,41 @@ fn a_breaker_spares_the_upstream_and_shows_its_state() {
     assert!(statuses == ["500", "500", "503"] && origin.seen().len() == 2);
     assert_eq!((tarpit.metric("breaker_state state=open"), tarpit.metric("breaker_state")), (1.0, 1.0));
 }
+
+#[test]
+fn a_worker_is_free_during_a_retrys_backoff() {
+    let origin = Origin::http();
+    let tarpit =
+        guarded(&origin.address.to_string(), &["retry: { attempts: 2, backoff: 1h }"], &["starve: { workers: 1 }"]);
+    let mut failing = connect(&tarpit);
+    failing.ask("/status/503");
+    eventually("the first attempt is made", || origin.seen().len() == 1);
+    assert_eq!(connect(&tarpit).get("/").body, b"ok");
+}
+
+#[test]
+fn a_timeout_fires_although_the_caller_has_stopped_reading() {
+    let origin = Origin::http();
+    let tarpit = guarded(&origin.address.to_string(), &["timeout: 1s"], &[]);
+    let mut caller = connect(&tarpit);
+    caller.ask("/size/60000000");
+    tarpit.wait_for("requests_total outcome=guarded", 1);
+    tarpit.wait_until_empty();
+    assert_eq!((caller.rest().1, tarpit.metric("guard_actions_total")), (Ended::Reset, 1.0));
+}
+
+#[test]
+fn a_spool_leaves_reads_alone_unless_its_match_chooses_them() {
+    let origin = Origin::http();
+    for (guard, expected) in [
+        ("spool: s", "200"),
+        ("spool: s, match: { not: { path: /x } }", "200"),
+        ("spool: s, match: { path: /a }", "202"),
+    ] {
+        let tarpit = guarded(&origin.address.to_string(), &[guard], &[]);
+        assert_eq!(
+            [connect(&tarpit).get("/a").word(), connect(&tarpit).post("/a", b"x").message().word()],
+            [expected, "202"]
+        );
+    }
+}

@@ -254,3 +254,138 @@ async fn uploads_that_an_http1_upstream_does_not_read_block_no_others() {
     server.take(1_000_000);
     assert!(finish(last).await.headers.contains_key("x-tarpit-fault"));
 }
+
+/// An upstream that the test plays frame by frame.
+struct Frames(Peer);
+
+impl Frames {
+    const HEADERS: u8 = 1;
+    const PING: u8 = 6;
+
+    fn accept(origin: &Origin) -> Frames {
+        let mut frames = Frames(origin.accept());
+        frames.0.take(24);
+        frames.send(4, 0, 0, b"");
+        frames
+    }
+
+    fn send(&mut self, kind: u8, flags: u8, stream: u32, payload: &[u8]) {
+        self.0.send(
+            [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat(),
+        );
+    }
+
+    /// Skips to the next frame of this kind, and returns its stream and payload.
+    fn next(&mut self, kind: u8) -> (u32, Vec<u8>) {
+        loop {
+            let head = self.0.take(9);
+            let payload = self.0.take(u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize);
+            if head[3] == kind {
+                return (u32::from_be_bytes(head[5..].try_into().unwrap()), payload);
+            }
+        }
+    }
+
+    fn answer_200(&mut self, stream: u32) {
+        self.send(Frames::HEADERS, 5, stream, b"\x88");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_ping_is_answered_only_once_the_upstream_has_answered_one() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::before(&format!("h2c://{}", origin.address), &[]);
+    let mut client = Client::connect(tarpit.address()).await;
+    let _call = client.start("/", "text/plain", b"").await;
+    let mut server = Frames::accept(&origin);
+    server.next(Frames::HEADERS);
+    let mut pong = std::pin::pin!(client.1.ping(Ping::opaque()));
+    assert!(timeout(ms(200), &mut pong).await.is_err());
+    let (_, payload) = server.next(Frames::PING);
+    server.send(Frames::PING, 1, 0, &payload);
+    timeout(PATIENCE, pong).await.unwrap().unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_rolling_restart_loses_only_the_calls_that_the_old_server_took() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::before(&format!("h2c://{}", origin.address), &[]);
+    let client = Client::connect(tarpit.address()).await;
+    let taken = client.start("/", "application/grpc", b"").await;
+    let mut old = Frames::accept(&origin);
+    let (last, _) = old.next(Frames::HEADERS);
+    let turned_away = client.start("/", "text/plain", b"body").await;
+    old.next(Frames::HEADERS);
+    old.send(7, 0, 0, &[last.to_be_bytes(), [0; 4]].concat());
+
+    let mut new = Frames::accept(&origin);
+    let (stream, body) = new.next(0);
+    assert_eq!(body, b"body");
+    drop(old);
+    assert_eq!(finish(taken).await.headers["grpc-status"], "14");
+    new.answer_200(stream);
+    assert!(finish(turned_away).await.error.is_none());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_connection_is_not_reused_after_a_pause_that_the_upstream_is_not_known_to_allow() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::http(&origin, &[]);
+    let (client, mut servers) = (Client::connect(tarpit.address()).await, Vec::new());
+    for _ in 0..2 {
+        let call = client.start("/", "text/plain", b"").await;
+        servers.push_mut(origin.accept()).expect("POST").send("HTTP/1.1 204 No\r\nContent-Length: 2\r\n\r\n");
+        assert!(finish(call).await.error.is_none());
+        tokio::time::sleep(ms(100)).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn held_answers_that_fill_the_buffer_block_no_other_stream() {
+    let rules = ["hang: response, match: { path: /held }"];
+    let tarpit = Tarpit::with_flags(&echo_server().await, &rules, &["--max-buffer", "64KiB"]);
+    let (client, mut held) = (Client::connect(tarpit.address()).await, Vec::new());
+    for _ in 0..8 {
+        held.push(client.start("/held", "text/plain", &pattern(1_000_000)).await);
+    }
+    tarpit.wait_for("faults_active", 8);
+    assert!(client.call("/", &pattern(200_000)).await.body == pattern(200_000));
+    tarpit.set_rules(&[]);
+    assert!(
+        futures_util::future::join_all(held.into_iter().map(finish))
+            .await
+            .iter()
+            .all(|got| got.body.len() == 1_000_000)
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_large_transfer_gets_a_window_that_covers_a_long_round_trip() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::before(&format!("h2c://{}", origin.address), &[]);
+    let mut caller = tarpit.connect();
+    caller.ask("/");
+    let mut server = Frames::accept(&origin);
+    let sets_window = |payload: &[u8]| payload.chunks(6).any(|setting| setting == [0, 4, 1, 0, 0, 0]);
+    server.send(4, 1, 0, b"");
+
+    while !sets_window(&server.next(4).1) {}
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_timeout_fires_although_the_stream_is_not_read_and_a_refused_target_is_counted() {
+    let origin = Origin::http();
+    let tarpit = Tarpit::with_file(
+        &format!("proxies: {{ p: {{ listen: 0, upstream: '{}', guards: [{{ timeout: 1s }}] }} }}", origin.address),
+        &[],
+    );
+    let client = Client::connect(tarpit.address()).await;
+    let _unread = client.start("/size/1000000", "text/plain", b"").await;
+    tarpit.wait_for("requests_total outcome=guarded", 1);
+
+    let mut raw = Frames(tarpit.connect());
+    raw.0.send("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n");
+    raw.send(4, 0, 0, b"");
+    raw.send(Frames::HEADERS, 5, 1, b"\x82\x86\x04\x02/<\x01\x01x");
+    tarpit.wait_for("connection_errors_total cause=malformed_request", 1);
+}

@@ -308,3 +308,107 @@ fn lengths_that_are_to_be_ignored_or_merged_cost_no_answer() {
         caller.expect(expected);
     }
 }
+
+#[test]
+fn only_a_real_change_of_protocol_becomes_a_tunnel() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::http(&origin, &[]);
+    for (offer, passed) in [
+        ("Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n", ""),
+        ("Connection: keep-alive, Upgrade\r\nUpgrade: TLS/1.2\r\n", "Connection: keep-alive\r\n"),
+    ] {
+        let mut caller = tarpit.connect();
+        caller.send(format!("GET / HTTP/1.1\r\n{offer}\r\n"));
+        let mut server = origin.accept();
+        assert_eq!(server.message().head, format!("GET / HTTP/1.1\r\n{passed}\r\n"));
+        server.send("HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n");
+        assert_eq!(caller.message().header("x-tarpit-error"), Some("upstream_protocol"));
+    }
+}
+
+#[test]
+fn a_target_that_hyper_cannot_carry_arrives_escaped_and_a_body_is_left_alone() {
+    let origin = Origin::http();
+    let tarpit = Tarpit::http(&origin, &[]);
+    let (mut caller, long) = (tarpit.connect(), "a".repeat(20_000));
+    assert_eq!(caller.get("/series?match[]=up{job=\"x\"}").word(), "200");
+    caller.send("POST /`?q=age:>30 HTTP/1.1\r\nContent-Length: 7\r\n\r\n");
+    assert!(caller.is_silent());
+    assert_eq!(caller.send("GET /< ").message().body, b"GET /< ");
+    assert_eq!(caller.get(&format!("/{long}<")).word(), "200");
+    assert_eq!(origin.seen(), ["/series?match[]=up{job=%22x%22}", "/%60?q=age:%3E30", &format!("/{long}%3C")]);
+}
+
+#[test]
+fn an_answer_passes_without_its_invalid_header_lines() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::http(&origin, &[]);
+    let mut caller = tarpit.connect();
+    caller.ask("/");
+    origin
+        .accept()
+        .expect("GET")
+        .send("HTTP/1.1 200 OK\r\nX Bad: 1\r\n: 1\r\nA: \x01\r\nContent-Length: 2\r\n\r\nok")
+        .message();
+    caller.expect("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok");
+}
+
+#[test]
+fn a_redirect_to_the_rewritten_host_leads_back_to_the_proxy() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::with_file(
+        &format!("proxies: {{ p: {{ listen: 0, upstream: '{}', host: api.test }} }}", origin.address),
+        &[],
+    );
+    for (location, expected) in [
+        ("https://API.test/a?b".to_owned(), "http://localhost/a?b"),
+        (format!("http://{}", origin.address), "http://localhost"),
+        ("https://api.test.example/a".to_owned(), "https://api.test.example/a"),
+        ("https://api.test:8443/a".to_owned(), "https://api.test:8443/a"),
+        ("/a//api.test/".to_owned(), "/a//api.test/"),
+    ] {
+        let mut caller = tarpit.connect();
+        caller.ask("/");
+        let mut server = origin.accept();
+        server.message();
+        server.send(format!("HTTP/1.1 302 Found\r\nLocation: {location}\r\nContent-Length: 0\r\n\r\n"));
+        assert_eq!(caller.message().header("location"), Some(expected));
+    }
+}
+
+#[test]
+fn a_database_that_is_taken_for_http_gets_the_scheme_to_write() {
+    let tarpit = Tarpit::before("localhost:5432", &["respond: 503"]);
+    eventually("a warning", || {
+        tarpit.log().contains("PostgreSQL's") && tarpit.log().contains("`tcp://localhost:5432`")
+    });
+    for first_words in ["*1\r\n$4\r\nPING\r\n", ""] {
+        let tarpit = Tarpit::before("1", &[]);
+        tarpit.connect().send(first_words);
+        let mut waiting = tarpit.connect();
+        assert!(!first_words.is_empty() || (0..4).all(|_| waiting.is_silent()));
+        drop(waiting);
+        eventually("a hint", || tarpit.log().contains("`tcp://127.0.0.1:1`"));
+    }
+}
+
+#[test]
+fn envoys_three_faults_share_one_max_active() {
+    let origin = Origin::http();
+    let file = format!(
+        "proxies: {{ p: {{ listen: 0, upstream: '{}', envoy_headers: {{ max_active: 1 }} }} }}",
+        origin.address
+    );
+    let tarpit = Tarpit::with_file(&file, &[]);
+    let ask = |headers: &str| {
+        let mut caller = tarpit.connect();
+        caller.send(format!("GET / HTTP/1.1\r\nx-envoy-fault-abort-request: 503\r\n{headers}\r\n"));
+        caller
+    };
+    assert_eq!(ask("x-envoy-fault-delay-request: 1\r\n").message().word(), "503");
+    let grpc = ask("content-type: application/grpc\r\n").message();
+    assert_eq!((grpc.word(), grpc.header("grpc-status")), ("200", Some("14")));
+    let _delayed = ask("x-envoy-fault-delay-request: 60000\r\n");
+    tarpit.wait_for("faults_active", 1);
+    assert_eq!(ask("").message().word(), "200");
+}

@@ -2,6 +2,7 @@
 
 mod cli;
 mod control;
+mod departures;
 mod docs;
 mod experiments;
 mod findings;
@@ -10,6 +11,7 @@ mod http2;
 mod http_faults;
 mod http_wire;
 mod incidents;
+mod leases;
 mod limits;
 mod pressure;
 mod property;

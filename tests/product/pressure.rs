@@ -141,3 +141,21 @@ fn a_caller_that_leaves_a_hung_upload_after_an_early_answer_is_noticed() {
     drop(caller);
     tarpit.wait_until_empty();
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn without_descriptors_callers_wait_and_another_proxy_is_spared() {
+    let (origin, folder) = (Origin::http(), tempfile::tempdir().unwrap());
+    let proxy = format!("{{ listen: 0, upstream: '{}' }}", origin.address);
+    std::fs::write(folder.path().join("rules.yaml"), format!("proxies: {{ p: {proxy}, other: {proxy} }}")).unwrap();
+    let mut command = std::process::Command::new("sh");
+    command.args(["-c", "ulimit -n 200 && exec \"$@\"", "sh", env!("CARGO_BIN_EXE_tarpit"), "run", "rules.yaml"]);
+    let tarpit = Tarpit::start(command.args(["--admin", "0", "--threads", "1"]), folder);
+    let mut callers: Vec<_> = (0..150).map(|_| tarpit.connect()).collect();
+    callers.iter_mut().for_each(|caller| _ = caller.ask("/"));
+    eventually("exhaustion is reported", || tarpit.log().contains("out of descriptors"));
+    assert_eq!(Peer::connect(tarpit.address_at("/proxies/other")).get("/").body, b"ok");
+    thread::scope(|scope| {
+        callers.into_iter().for_each(|mut caller| _ = scope.spawn(move || assert_eq!(caller.message().body, b"ok")))
+    });
+}

@@ -121,3 +121,37 @@ fn draining_waits_neither_for_idle_tcp_nor_forever() {
         assert_eq!(tarpit.wait(), 0);
     }
 }
+
+#[test]
+fn rules_and_guards_that_read_alike_but_differ_are_replaced() {
+    let origin = Origin::http();
+    let file = |values: &str| {
+        let on = |path| format!("match: {{ path: {path}, headers: {{ k: {values} }} }}");
+        let (rules, guards) =
+            (format!("[{{ respond: 418, {} }}]", on("/")), format!("[{{ timeout: 1ms, {} }}]", on("/sleep/*")));
+        format!("proxies: {{ p: {{ listen: 0, upstream: '{}', rules: {rules}, guards: {guards} }} }}", origin.address)
+    };
+    let tarpit = Tarpit::with_file(&file("'a|b'"), &[]);
+    let status =
+        |path: &str| tarpit.connect().send(format!("GET {path} HTTP/1.1\r\nk: a\r\n\r\n")).message().word().to_owned();
+    assert_eq!(["/", "/sleep/200"].map(status), ["200", "200"]);
+    assert!(tarpit.reload(&file("[a, b]")));
+    assert_eq!(["/", "/sleep/9000"].map(status), ["418", "504"]);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_blackhole_outlasts_a_change_of_address() {
+    let origin = Origin::echo();
+    let file = |listen: &str, rules: &str| {
+        format!("proxies: {{ p: {{ listen: '{listen}', upstream: 'tcp://{}', rules: [{rules}] }} }}", origin.address)
+    };
+    let tarpit = Tarpit::with_file(&file("127.0.0.1:0", ""), &[]);
+    let mut caller = tarpit.connect();
+    caller.echo("a");
+    assert!(["127.0.0.1:0", "127.0.0.2:0"].iter().all(|listen| tarpit.reload(&file(listen, "{ outage: blackhole }"))));
+    assert!(caller.send("b").is_silent());
+    assert_eq!(tarpit.metric("faults_total"), 1.0);
+    assert!(tarpit.reload(&file("127.0.0.2:0", "")));
+    caller.expect("b");
+}

@@ -65,6 +65,7 @@ fn only_an_unanswered_turn_is_in_flight() {
     server.send("c");
     caller.expect("c");
     assert_eq!((tarpit.metric("in_flight"), tarpit.metric("requests_total outcome=forwarded")), (0.0, 1.0));
+    let (mut caller, mut server) = (tarpit.connect(), origin.accept());
     caller.send("d");
     server.expect("d");
     thread::sleep(ms(100));
@@ -192,4 +193,18 @@ fn every_corrupted_turn_counts_as_injected_and_held_bytes_as_buffered() {
     tarpit.set_rules(&["hang: response"]);
     caller.send(pattern(1_000));
     tarpit.wait_for("buffered_bytes", 1_000);
+}
+
+#[test]
+fn idle_connections_draw_when_a_rule_is_armed_or_its_time_comes() {
+    let origin = Origin::echo();
+    for rule in ["hang: request, first: 3", "hang: request, first: 3, start: 100ms"] {
+        let tarpit = Tarpit::tcp(&origin, &[]);
+        let mut old = [(); 3].map(|()| tarpit.connect());
+        old.iter_mut().for_each(|caller| _ = caller.echo("a"));
+        tarpit.steer(&["inject", "p", rule, "--name", "r"]);
+        eventually("all have drawn", || tarpit.call("GET", "/api/proxies/p/rules/r", "").1["matched"] == 3);
+        tarpit.connect().echo("new");
+        assert!(old.iter_mut().all(|caller| caller.send("b").is_silent()));
+    }
 }

@@ -186,3 +186,37 @@ fn a_toxiproxy_config_file_runs() {
     let off = tarpit.call("GET", "/proxies/off", "").1;
     assert_eq!(json!([off["enabled"], off["upstream"]]), json!([false, "nowhere"]));
 }
+
+#[test]
+fn a_files_toxics_apply_and_are_toxics_like_any_other() {
+    let origin = Origin::echo();
+    let toxics = json!([{ "type": "latency", "toxicity": 1.0, "attributes": { "latency": 200 } }]);
+    let file = json!([{ "name": "p", "upstream": "old:1" }, { "name": "p", "listen": "127.0.0.1:0", "upstream": origin.address, "toxics": toxics }]);
+    let tarpit = Tarpit::with_file(&format!("{file}\n// a note"), &[]);
+    assert!(timed(|| _ = tarpit.connect().echo("a")).1 >= ms(200));
+    assert_eq!(tarpit.call("DELETE", "/proxies/p/toxics/latency_downstream", "").0, 204);
+    assert!(!tarpit.reload(r#"[{ "name": "p", "upstream": "localhost" }]"#));
+}
+
+#[test]
+fn a_cut_by_bandwidth_keeps_the_bytes_and_the_end_of_a_client_that_left() {
+    let origin = Origin::manual();
+    let (tarpit, address) = with_proxy(&origin);
+    for stream in ["upstream", "downstream"] {
+        assert_eq!(tarpit.call("POST", TOXICS, &json!({ "type": "bandwidth", "stream": stream }).to_string()).0, 200);
+    }
+    Peer::connect(address).send("last words");
+    let mut server = origin.accept();
+    assert!(server.is_silent());
+    assert_eq!(tarpit.call("POST", "/reset", "").0, 204);
+    assert_eq!(server.rest(), (b"last words".to_vec(), Ended::Fin));
+}
+
+#[test]
+fn a_proxy_that_has_never_listened_gives_its_address_as_written() {
+    let tarpit = Tarpit::empty();
+    let body = json!({ "name": "db", "listen": "localhost:0", "upstream": "localhost:1", "enabled": false });
+    assert_eq!(tarpit.call("POST", "/proxies", &body.to_string()).1["listen"], "localhost:0");
+    let enabled = tarpit.call("POST", "/proxies/db", r#"{"enabled": true}"#).1;
+    assert!(enabled["listen"].as_str().unwrap().starts_with("127.0.0.1:"));
+}

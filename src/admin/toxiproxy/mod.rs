@@ -1,6 +1,5 @@
 //! Toxiproxy's HTTP API, as a translation onto tarpit's own proxies and rules. It keeps no state of its own.
 
-mod body;
 mod proxies;
 mod toxics;
 
@@ -70,7 +69,7 @@ async fn route(engine: &Engine, call: &Call) -> Outcome {
             engine.remove_proxy(name, OpenConnections::Cut, source).await.map(|()| done)?
         }
 
-        (["proxies", proxy, "toxics"], "GET") => json(ok, toxics::all(&engine.status_of(proxy).await?)),
+        (["proxies", proxy, "toxics"], "GET") => json(ok, engine.status_of(proxy).await?.toxics),
         (["proxies", proxy, "toxics"], "POST") => json(ok, toxics::create(engine, proxy, call, source).await?),
         (["proxies"] | ["proxies", _, "toxics"], _) => wrong_method("GET, POST"),
         (["proxies", proxy, "toxics", name], "GET") => json(ok, toxics::get(engine, proxy, name).await?),
@@ -85,6 +84,21 @@ async fn route(engine: &Engine, call: &Call) -> Outcome {
         (["proxies", _] | ["proxies", _, "toxics", _], _) => wrong_method("GET, POST, PATCH, DELETE"),
         _ => text(StatusCode::NOT_FOUND, "404 page not found"),
     })
+}
+
+/// Like Go, this ignores whatever follows the first value, and reads null as nothing.
+fn parse<T: serde::de::DeserializeOwned + Default>(body: &[u8]) -> Result<T, Failure> {
+    match serde_json::Deserializer::from_slice(body).into_iter::<Option<T>>().next() {
+        Some(Ok(value)) => Ok(value.unwrap_or_default()),
+        Some(Err(error)) => Err(Failure::bad(format!("bad request body: {error}"))),
+        None => Err(Failure::bad("bad request body: EOF")),
+    }
+}
+
+impl From<String> for Failure {
+    fn from(cause: String) -> Failure {
+        Failure::bad(cause)
+    }
 }
 
 impl Failure {

@@ -5,10 +5,9 @@ use std::net::SocketAddr;
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::body::{self, Object};
-use super::{Failure, toxics};
+use super::{Failure, parse};
 use crate::admin::{Answer, Call, json};
-use crate::config::{ProxyConfig, toxiproxy_address};
+use crate::config::{GoObject, ProxyConfig, toxiproxy_address};
 use crate::proxy::{Engine, OpenConnections, ProxyStatus, Refusal};
 
 struct Wanted {
@@ -20,7 +19,7 @@ struct Wanted {
 
 impl Wanted {
     /// `place` says which entry of a list it is.
-    fn read(object: &Object, place: &str) -> Result<Wanted, Failure> {
+    fn read(object: &GoObject, place: &str) -> Result<Wanted, Failure> {
         let (listen, enabled) = (object.text("listen")?.unwrap_or_default(), object.get("enabled")?.unwrap_or(true));
         let required =
             |key| object.text(key)?.ok_or_else(|| Failure::bad(format!("missing required field: {key}{place}")));
@@ -28,7 +27,7 @@ impl Wanted {
     }
 
     async fn start(&self, engine: &Engine, listen: SocketAddr, source: &str) -> Result<Value, Failure> {
-        let config = ProxyConfig::like_toxiproxy(&self.name, listen, &self.upstream, self.enabled);
+        let config = ProxyConfig::like_toxiproxy(&self.name, (listen, &self.listen), &self.upstream, self.enabled);
         engine
             .put_proxy(config, Vec::new(), OpenConnections::Cut, source)
             .await
@@ -40,11 +39,11 @@ impl Wanted {
 pub fn describe(engine: &Engine, status: ProxyStatus) -> Result<Value, Failure> {
     Ok(json!({
         "name": status.name,
-        "listen": status.listen,
+        "listen": status.listen_as_written.unwrap_or(status.listen.to_string()),
         "upstream": &*engine.proxy(&status.name)?.setup().upstream().written,
         "enabled": status.listening,
         "Logger": {},
-        "toxics": toxics::all(&status),
+        "toxics": status.toxics,
     }))
 }
 
@@ -53,7 +52,7 @@ pub async fn get(engine: &Engine, name: &str) -> Result<Value, Failure> {
 }
 
 pub async fn create(engine: &Engine, call: &Call, source: &str) -> Result<Value, Failure> {
-    let wanted = Wanted::read(&body::parse(&call.body)?, "")?;
+    let wanted = Wanted::read(&parse(&call.body)?, "")?;
     if engine.proxy(&wanted.name).is_ok() {
         return Err(Failure(StatusCode::CONFLICT, "proxy already exists".into()));
     }
@@ -62,7 +61,7 @@ pub async fn create(engine: &Engine, call: &Call, source: &str) -> Result<Value,
 
 pub async fn update(engine: &Engine, name: &str, call: &Call, source: &str) -> Result<Value, Failure> {
     let (setup, status) = (engine.proxy(name)?.setup(), engine.status_of(name).await?);
-    let (object, upstream): (Object, _) = (body::parse(&call.body)?, &*setup.upstream().written);
+    let (object, upstream): (GoObject, _) = (parse(&call.body)?, &*setup.upstream().written);
     let wanted = Wanted {
         name: name.to_owned(),
         listen: object.get("listen")?.unwrap_or(setup.address.to_string()),
@@ -81,7 +80,7 @@ pub async fn update(engine: &Engine, name: &str, call: &Call, source: &str) -> R
 pub async fn populate(engine: &Engine, call: &Call, source: &str) -> Answer {
     let mut applied = Vec::new();
     let all = async {
-        let entries: Vec<Object> = body::parse(&call.body)?;
+        let entries: Vec<GoObject> = parse(&call.body)?;
         let read = |(object, number)| Wanted::read(object, &format!(" at proxy {number}"));
         for wanted in entries.iter().zip(1..).map(read).collect::<Result<Vec<_>, _>>()? {
             applied.push(ensure(engine, &wanted, source).await?);

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use serde_json::json;
-use tokio::process::Command;
+
 use tokio::sync::mpsc::Receiver;
 
 use super::probes::Plan;
@@ -116,9 +116,9 @@ impl<'a> Stage<'a> {
     async fn record(&mut self, plan: Option<&Plan>, errors: fn() -> Stdio) -> Result<Run, Failure> {
         let proxy = self.audit.engine.proxy(PROXY)?;
         let (setup, uploaded_before) = (proxy.setup(), proxy.meter.request_bytes.get());
-        let mut command = Command::new(&self.audit.command[0]);
+        let mut command = Child::command(&self.audit.command[0]);
         command.args(&self.audit.command[1..]).envs(self.variables.clone()).stdout(Stdio::null()).stderr(errors());
-        let (began, mut child) = (Instant::now(), Child::start_group(&mut command)?);
+        let (began, mut child) = (Instant::now(), Child::start_group(&mut command).await?);
         let (mut traces, mut sockets, mut status, mut last_busy) = (Vec::new(), BTreeMap::new(), None, began);
         let (watch, deadline) = (plan.and_then(|plan| plan.watch), began + self.start_up + self.audit.wait);
         let (mut quiet, mut is_waiting, mut ended) = (QUIET, false, None);

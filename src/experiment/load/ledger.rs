@@ -1,6 +1,7 @@
 //! What became of a load's requests. Its size does not depend on how many there were.
 //!
-//! Counts and latency belong to the phase in which a request was due. Throughput goes by when it ended.
+//! Counts and latency belong to the phase in which a request was due. Throughput goes by when it ended. A request that is
+//! stuck when its phase ends has timed out in that phase, even if lifting the fault then lets it succeed.
 
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use hdrhistogram::Histogram;
 use slab::Slab;
 
 use super::{Load, Pattern};
+use crate::metrics::STUCK_AFTER;
 use crate::net::Instant;
 use crate::report::{Figures, Subject};
 
@@ -19,6 +21,10 @@ const QUICK: Duration = Duration::from_millis(100);
 /// A load has recovered once its share of successes stays this close to that of the first phase.
 const RECOVERED: f64 = 0.9;
 const MAX_SLICES: u32 = 400;
+/// A request is stuck once it has waited this many times as long as the slowest success.
+const OVERDUE: u32 = 3;
+/// And at least this long, where a fault could be holding it. Elsewhere the least is [`STUCK_AFTER`].
+const STUCK_UNDER_FAULT: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Result {
@@ -99,8 +105,10 @@ pub struct Ledger {
     pages: Vec<Page>,
     /// Of the requests that ended since it was last taken.
     recent: Tally,
-    /// When each request in flight was due.
-    in_flight: Slab<Instant>,
+    /// When each request in flight was due, and whether it was stuck when a phase ended.
+    in_flight: Slab<(Instant, bool)>,
+    /// How many phases have been looked at for stuck requests.
+    ended_pages: usize,
     slowest_success: Option<Duration>,
     has_sent_all: bool,
     unsent: u64,
@@ -110,34 +118,78 @@ pub struct Ledger {
 struct Page {
     start: Instant,
     end: Instant,
+    has_fault: bool,
     sent: u64,
     late: u64,
+    stuck: u64,
+    /// Of the requests that were due in it and succeeded in it: when the first ended, and the longest that one took.
+    successes: Option<(Instant, Duration)>,
     tally: Tally,
     ended: u64,
     ended_ok: u64,
     slice_length: Duration,
-    /// By when they were due: how many have ended, and how many of those well.
-    slices: Vec<(u32, u32)>,
+    slices: Vec<Slice>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Slice {
+    /// The requests that were due in it: all, those that have ended, and those that ended well.
+    sent: u32,
+    settled: u32,
+    ok: u32,
+    /// The requests that ended in it, whenever they were due.
+    ended: u32,
+}
+
+impl Page {
+    fn slice_at(&mut self, at: Instant) -> Option<&mut Slice> {
+        self.slices.get_mut((at - self.start).div_duration_f64(self.slice_length) as usize)
+    }
+
+    /// Whether, toward its end, requests ended at less than half the pace at which they came.
+    fn has_fallen_behind(&self) -> bool {
+        let (first, slowest) = self.successes.unwrap_or((self.start, Duration::ZERO));
+        let span = slowest.max(STUCK_AFTER).min(self.end - first);
+        let last = self.slices.iter().rev().take(span.div_duration_f64(self.slice_length).ceil() as usize);
+        let (sent, ended) =
+            last.fold((0, 0), |(sent, ended), slice| (sent + u64::from(slice.sent), ended + u64::from(slice.ended)));
+        ended == 0 || ended * 2 < sent
+    }
 }
 
 impl Ledger {
-    /// `bounds` has the start of each phase, and the end of the last.
-    pub fn new(load: &Load, bounds: &[Instant]) -> Ledger {
+    /// `bounds` has the start of each phase, and the end of the last. `has_fault` is asked about each phase's index.
+    pub fn new(load: &Load, bounds: &[Instant], has_fault: impl Fn(usize) -> bool) -> Ledger {
         let rate = if let Pattern::Open { rate, .. } = load.pattern { Some(rate) } else { None };
         // Enough requests in a slice that one stray failure does not undo a recovery.
         let shortest = Duration::from_secs_f64(rate.map_or(0.0, |rate| 10.0 / rate).max(0.1));
-        let page = |bounds: &[Instant]| {
+        let page = |(index, bounds): (usize, &[Instant])| {
             let (start, end) = (bounds[0], bounds[1]);
             let slice_length = shortest.max((end - start) / MAX_SLICES);
-            let slices = vec![(0, 0); (end - start).div_duration_f64(slice_length).ceil() as usize];
-            Page { start, end, sent: 0, late: 0, tally: Tally::default(), ended: 0, ended_ok: 0, slice_length, slices }
+            let slices = vec![Slice::default(); (end - start).div_duration_f64(slice_length).ceil() as usize];
+            Page {
+                start,
+                end,
+                has_fault: has_fault(index),
+                stuck: 0,
+                successes: None,
+                sent: 0,
+                late: 0,
+                tally: Tally::default(),
+                ended: 0,
+                ended_ok: 0,
+                slice_length,
+                slices,
+            }
         };
-        let (name, pages, has_sent_all) = (load.name.clone(), bounds.windows(2).map(page).collect(), rate.is_none());
+        let (name, pages, has_sent_all) =
+            (load.name.clone(), bounds.windows(2).enumerate().map(page).collect(), rate.is_none());
         Ledger {
             name,
             pages,
             recent: Tally::default(),
             in_flight: Slab::new(),
+            ended_pages: 0,
             slowest_success: None,
             has_sent_all,
             unsent: 0,
@@ -168,21 +220,47 @@ impl Ledger {
 
     /// The run is over, perhaps early. What is overdue has timed out, and the fate of the rest stays unknown.
     pub fn close(&mut self, now: Instant) {
+        self.end_pages(now);
         for due in self.overdue(now).collect::<Vec<_>>() {
             self.page_at(due).into_iter().for_each(|page| page.tally.count(Result::TimedOut, now - due));
         }
     }
 
     fn overdue(&self, now: Instant) -> impl Iterator<Item = Instant> {
-        let limit =
-            self.slowest_success.map_or(Duration::from_secs(2), |slowest| (slowest * 3).max(Duration::from_secs(1)));
-        self.in_flight.iter().map(|(_, due)| *due).filter(move |due| now - *due > limit)
+        let limit = overdue_after(self.slowest_success, STUCK_AFTER);
+        self.in_flight
+            .iter()
+            .filter(move |(_, (due, is_stuck))| *is_stuck || now - *due > limit)
+            .map(|(_, (due, _))| *due)
+    }
+
+    /// Marks what was stuck at the end of each phase that is over. The last phase keeps its faults, so its requests
+    /// meet their real fate.
+    fn end_pages(&mut self, now: Instant) {
+        while let Some([page, _, ..]) = self.pages.get(self.ended_pages..).filter(|pages| pages[0].end <= now) {
+            let slowest = |pages: &[Page]| pages.iter().filter_map(|page| Some(page.successes?.1)).max();
+            let least = if page.has_fault { STUCK_UNDER_FAULT } else { STUCK_AFTER };
+            let (before, so_far) =
+                (slowest(&self.pages[..self.ended_pages]), slowest(&self.pages[..=self.ended_pages]));
+            let longest_wait = self.in_flight.iter().map(|(_, (due, _))| page.end - *due).max().unwrap_or_default();
+            // Then even the latest requests are only waiting behind those that are stuck.
+            let is_stalled = page.has_fallen_behind() && longest_wait > overdue_after(before.or(so_far), least);
+            let (end, limit) = (page.end, if is_stalled { Duration::ZERO } else { overdue_after(so_far, least) });
+            for (_, (due, is_stuck)) in self.in_flight.iter_mut().filter(|(_, (due, _))| end - *due > limit) {
+                *is_stuck = true;
+                self.pages[self.ended_pages].stuck += u64::from(*due < end);
+            }
+            self.ended_pages += 1;
+        }
     }
 
     /// Returns a ticket for [`Ledger::note_ended`].
     pub(super) fn note_sent(&mut self, due: Instant) -> usize {
-        self.page_at(due).into_iter().for_each(|page| page.sent += 1);
-        self.in_flight.insert(due)
+        if let Some(page) = self.page_at(due) {
+            page.sent += 1;
+            page.slice_at(due).into_iter().for_each(|slice| slice.sent = slice.sent.saturating_add(1));
+        }
+        self.in_flight.insert((due, false))
     }
 
     pub(super) fn note_unsent(&mut self) {
@@ -194,19 +272,24 @@ impl Ledger {
     }
 
     pub(super) fn note_ended(&mut self, ticket: usize, lag: Duration, now: Instant, result: Result) {
-        let (due, is_ok) = (self.in_flight.remove(ticket), result == Result::Ok);
-        self.slowest_success = self.slowest_success.max(is_ok.then(|| now - due));
+        self.end_pages(now);
+        let ((due, was_stuck), is_ok) = (self.in_flight.remove(ticket), result == Result::Ok);
+        let in_its_phase = if was_stuck { Result::TimedOut } else { result };
+        self.slowest_success = self.slowest_success.max((in_its_phase == Result::Ok).then(|| now - due));
         self.recent.count(result, now - due);
         if let Some(page) = self.page_at(due) {
-            page.tally.count(result, now - due);
+            page.tally.count(in_its_phase, now - due);
             page.late += u64::from(lag > LATE);
-            if let Some((ended, ok)) =
-                page.slices.get_mut((due - page.start).div_duration_f64(page.slice_length) as usize)
-            {
-                (*ended, *ok) = (ended.saturating_add(1), ok.saturating_add(is_ok.into()));
+            if is_ok && now < page.end {
+                let (_, slowest) = page.successes.get_or_insert((now, Duration::ZERO));
+                *slowest = (now - due).max(*slowest);
+            }
+            if let Some(Slice { settled, ok, .. }) = page.slice_at(due) {
+                (*settled, *ok) = (settled.saturating_add(1), ok.saturating_add((in_its_phase == Result::Ok).into()));
             }
         }
         if let Some(page) = self.page_at(now) {
+            page.slice_at(now).into_iter().for_each(|slice| slice.ended = slice.ended.saturating_add(1));
             (page.ended, page.ended_ok) = (page.ended + 1, page.ended_ok + u64::from(is_ok));
         }
     }
@@ -241,6 +324,7 @@ impl Ledger {
             ("ok", Some(tally.ok as f64)),
             ("failed", Some(tally.failed as f64)),
             ("timed_out", Some(tally.timed_out as f64)),
+            ("stuck", Some(sum(|page| page.stuck))),
             ("throughput", per_second(sum(|page| page.ended))),
             ("goodput", per_second(sum(|page| page.ended_ok))),
             ("recovered_in", pages.last().and_then(|page| self.recovery(page))),
@@ -251,11 +335,11 @@ impl Ledger {
 
     /// Milliseconds into the phase from which requests succeeded again for good. Infinite if they never did.
     fn recovery(&self, page: &Page) -> Option<f64> {
-        let last_used = page.slices.iter().rposition(|(ended, _)| *ended > 0)?;
+        let last_used = page.slices.iter().rposition(|slice| slice.settled > 0)?;
         let is_first = page.start == self.pages[0].start;
         let normal = self.pages[0].tally.success().filter(|share| !is_first && *share >= 0.5).unwrap_or(1.0);
-        let is_bad = |(ended, ok): &(u32, u32)| f64::from(*ok) < f64::from(*ended) * normal * RECOVERED;
-        let first_success = page.slices.iter().position(|(_, ok)| *ok > 0).unwrap_or(usize::MAX);
+        let is_bad = |slice: &Slice| f64::from(slice.ok) < f64::from(slice.settled) * normal * RECOVERED;
+        let first_success = page.slices.iter().position(|slice| slice.ok > 0).unwrap_or(usize::MAX);
         let good_from = page.slices.iter().rposition(is_bad).map_or(0, |bad| bad + 1).max(first_success);
         Some(if good_from > last_used {
             f64::INFINITY
@@ -270,6 +354,11 @@ impl Ledger {
     }
 }
 
+/// Without any success to go by, a slow service gets the benefit of the doubt for a while.
+fn overdue_after(slowest_success: Option<Duration>, least: Duration) -> Duration {
+    slowest_success.map_or(least * 2, |slowest| (slowest * OVERDUE).max(least))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -277,17 +366,22 @@ mod tests {
     use crate::experiment::target::Known;
     use crate::syntax::{Node, parse_inline};
 
-    /// Two phases of ten seconds at 100/s. `fate` gets a request's due time in ms, and gives its result and latency.
+    /// Three phases of ten seconds at 100/s. `fate` gets a request's due time in ms, and gives its result and latency.
     fn figures(fate: impl Fn(u64) -> (Result, u64)) -> impl Fn(usize, &'static str) -> Option<f64> {
         let node = parse_inline("", "to: 'http://a/', rate: 100/s").unwrap();
         let load = Load::read(&Node::literal("", "l"), &node, &Known::default(), &mut Files::default()).unwrap();
         let start = Instant::now();
         let at = move |ms| start + Duration::from_millis(ms);
-        let mut ledger = Ledger::new(&load, &[at(0), at(10_000), at(20_000)]);
-        for due in (0..20_000).step_by(10) {
-            let (result, latency) = fate(due);
-            let ticket = ledger.note_sent(at(due));
-            ledger.note_ended(ticket, Duration::ZERO, at(due + latency), result);
+        let mut ledger = Ledger::new(&load, &[at(0), at(10_000), at(20_000), at(30_000)], |_| true);
+        let mut events: Vec<_> =
+            (0..30_000).step_by(10).flat_map(|due| [(due, false, due), (due + fate(due).1, true, due)]).collect();
+        events.sort_unstable();
+        let mut tickets = std::collections::HashMap::new();
+        for (now, is_end, due) in events {
+            match is_end {
+                false => drop(tickets.insert(due, ledger.note_sent(at(due)))),
+                true => ledger.note_ended(tickets[&due], Duration::ZERO, at(now), fate(due).0),
+            }
         }
         move |phase, measure| {
             let mut figures = Figures::new();
@@ -302,6 +396,26 @@ mod tests {
         let of = |phase| ["sent", "timed_out", "throughput", "goodput"].map(|measure| figure(phase, measure).unwrap());
         assert_eq!([of(0), of(1)], [[1_000.0, 1_000.0, 80.0, 0.0], [1_000.0, 0.0, 120.0, 100.0]]);
         assert!((figure(0, "p50").unwrap() - 2_000.0).abs() < 2.0);
+    }
+
+    #[test]
+    fn what_is_stuck_when_its_phase_ends_did_not_succeed_in_it() {
+        // Everything succeeds in the end. `latency` is about the middle phase, and the others take 5 ms.
+        let success = |latency: fn(u64) -> u64| {
+            let figure = figures(|due| (Result::Ok, if (10_000..20_000).contains(&due) { latency(due) } else { 5 }));
+            assert_eq!([figure(0, "success"), figure(2, "success")], [Some(1.0); 2]);
+            assert_eq!([figure(1, "stuck"), figure(1, "timed_out")], [figure(1, "failed"); 2]);
+            figure(1, "success").unwrap()
+        };
+        assert_eq!(success(|due| 20_001 - due), 0.0, "a hang");
+        assert_eq!(success(|due| if due < 10_500 { 5 } else { 20_001 - due }), 0.05, "a pool that fills");
+        assert!(
+            (0.9..0.91).contains(&success(|due| if due % 100 == 0 { 20_001 - due } else { 5 })),
+            "a hang of one in ten"
+        );
+        assert!(success(|due| ((due - 10_000) * 4).min(20_001 - due)) < 0.25, "a queue that grows");
+        assert_eq!(success(|_| 2_000), 1.0, "slow, and moving");
+        assert_eq!(success(|due| if due % 500 == 0 { 900 } else { 80 }), 1.0, "a long tail");
     }
 
     #[test]

@@ -21,7 +21,7 @@ use super::job::{Answer, DEPTH, Job, bare};
 use crate::experiment::target::Addresses;
 use crate::net::client::Client;
 use crate::net::{Instant, Listener, Port};
-use crate::pool::Pool;
+use crate::pool::{Pool, PoolSize};
 
 /// Calls may run in a circle, and one that frees its worker would otherwise do so without end.
 const MAX_DEPTH: u32 = 64;
@@ -41,7 +41,13 @@ pub struct Running {
 impl Running {
     pub fn new(service: &Service) -> Arc<Running> {
         let (messages, rejected, wasted, full_since) = Default::default();
-        Arc::new(Running { pool: Pool::new(service.workers, service.queue), messages, rejected, wasted, full_since })
+        Arc::new(Running {
+            pool: Pool::new(PoolSize { workers: service.workers, queue: service.queue }),
+            messages,
+            rejected,
+            wasted,
+            full_since,
+        })
     }
 }
 
@@ -74,8 +80,9 @@ pub fn serve(
 }
 
 async fn accept(mut listener: Listener, site: Rc<Site>, service: usize) {
+    let descriptors = Default::default();
     loop {
-        match listener.accept().await.and_then(|accepted| accepted.into_socket()) {
+        match listener.accept(&descriptors).await.and_then(|accepted| accepted.into_socket()) {
             Ok(socket) => {
                 let site = site.clone();
                 let answer = service_fn(move |request| answer(site.clone(), service, request));

@@ -11,7 +11,7 @@ use crate::fault::{Ending, Firing, Item, Scope, Source};
 use crate::net::Instant;
 use crate::units::{Percent, Time};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Loss {
     /// Such a stream cannot go on, so it is closed when the rule is lifted, or after this long without bytes.
     Everything { close_after: Option<Duration> },

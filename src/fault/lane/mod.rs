@@ -17,7 +17,7 @@ mod tests;
 use std::task::{Context, Poll};
 
 pub use lose::Loss;
-pub use pace::Pace;
+pub use pace::{Link, Pace};
 use station::Station;
 
 use super::{Firing, Item, Scope, Source};

@@ -1,12 +1,11 @@
 //! Lets bytes pass in pieces, on a timetable.
 
 use std::fmt;
-use std::sync::Arc;
+
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 
 use super::{Effect, Hold};
 use crate::fault::{Firing, Item, Source};
@@ -21,12 +20,12 @@ const ROUND_SECONDS: f64 = 0.25;
 /// A stream that falls this far behind its timetable catches up. One that paused for longer has earned no burst.
 const CATCH_UP: Duration = Duration::from_millis(50);
 
-#[derive(Clone)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Pace {
     /// Bytes per second.
     Rate {
         rate: u64,
-        shared: Option<Arc<Mutex<Link>>>,
+        shared: bool,
     },
     Pieces {
         size: u64,
@@ -75,11 +74,11 @@ impl Pacer {
         let (now, waiting) = (Instant::now(), self.waiting.len() as u64);
         match &self.pace {
             Pace::Rate { rate, shared } => {
-                let sharers = if shared.is_some() { firing.active().max(1) } else { 1 };
+                let sharers = if *shared { firing.active().max(1) } else { 1 };
                 let piece = *rate as f64 * PIECE_SECONDS.min(ROUND_SECONDS / sharers as f64);
                 let size = (piece as u64).clamp(1, waiting);
                 let time = Duration::from_secs_f64(size as f64 / *rate as f64);
-                (shared.as_ref().map_or_else(|| self.own.book(time, now), |link| link.lock().book(time, now)), size)
+                (if *shared { firing.switch.link.lock().book(time, now) } else { self.own.book(time, now) }, size)
             }
             Pace::Pieces { size, .. } if self.piece_left == 0 => (self.own.free_at.unwrap_or(now), waiting.min(*size)),
             Pace::Pieces { .. } => (now, waiting.min(self.piece_left)),
@@ -140,7 +139,7 @@ impl fmt::Display for Pace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Pace::Rate { rate, shared } => {
-                write!(f, "{}/s{}", Size(*rate), if shared.is_some() { " shared" } else { "" })
+                write!(f, "{}/s{}", Size(*rate), if *shared { " shared" } else { "" })
             }
             Pace::Pieces { size, gap } => write!(f, "{} every {}", Size(*size), Time(*gap)),
         }

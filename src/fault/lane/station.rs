@@ -65,7 +65,7 @@ impl Station {
                 Phase::Before(lead) => {
                     // "N bytes, then stop" must not depend on a further byte arriving.
                     let stops = match self.firing.fault.step {
-                        Step::Hang(_) | Step::End { .. } => true,
+                        Step::Hang(_) | Step::Stall | Step::End { .. } => true,
                         Step::Shift(_) | Step::Pace(_) | Step::Flip(_) | Step::Lose(_) => false,
                         Step::Occupy { .. } | Step::Outage(_) => false,
                     };
@@ -79,7 +79,7 @@ impl Station {
                     }
                     if self.firing.begin() {
                         (feed.on_fired)(&self.firing);
-                        self.phase = effect(&self.firing.fault.step).map_or(Phase::After, Phase::Acting);
+                        self.phase = effect(&self.firing).map_or(Phase::After, Phase::Acting);
                     }
                 }
             }
@@ -136,15 +136,16 @@ impl Station {
     }
 }
 
-fn effect(step: &Step) -> Option<Box<dyn Effect>> {
-    Some(match step {
+fn effect(firing: &Firing) -> Option<Box<dyn Effect>> {
+    Some(match &firing.fault.step {
         Step::Shift(latency) => Box::new(Shift::new(*latency)),
-        Step::Hang(scope) => Box::new(Stop::Hang(*scope)),
+        Step::Hang(scope) => Box::new(Stop::Hang(Hold::Stopped(*scope))),
+        Step::Stall => Box::new(Stop::Hang(Hold::Slowed)),
         Step::End { after, ending } => Box::new(Stop::end(*after, ending.clone())),
-        Step::Pace(pace) => Box::new(Pacer::new(pace.clone())),
+        Step::Pace(pace) => Box::new(Pacer::new(*pace)),
         Step::Flip(share) => Box::new(Flip::new(*share)),
         Step::Lose(loss) => Box::new(Lose::new(*loss)),
-        Step::Occupy { pool, hold } => Box::new(Occupy::new(pool, *hold)),
+        Step::Occupy { hold, .. } => Box::new(Occupy::new(firing.switch.pool.as_ref()?, *hold)),
         Step::Outage(_) => return None,
     })
 }

@@ -8,7 +8,8 @@ use crate::fault::{Ending, Firing, Item, Scope, Source};
 use crate::net::Instant;
 
 pub(super) enum Stop {
-    Hang(Scope),
+    /// With how that keeps the caller waiting.
+    Hang(Hold),
     End(Instant, Ending),
     /// Once ended, an exchange stays so even if the rule is lifted.
     Ended,
@@ -38,7 +39,7 @@ impl Effect for Stop {
 
     fn hold(&self) -> Hold {
         match self {
-            Stop::Hang(scope) => Hold::Stopped(*scope),
+            Stop::Hang(hold) => *hold,
             Stop::End(..) => Hold::Stopped(Scope::Stream),
             Stop::Ended => Hold::Free,
         }

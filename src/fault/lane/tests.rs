@@ -65,7 +65,7 @@ fn bench(faults: &[&str], chunks: &[(u64, &[u8])]) -> Bench {
     for (order, text) in faults.iter().enumerate() {
         let node = parse_inline("test", text).unwrap();
         let fault = Fault::read(&node.fields(&Fault::keys().collect::<Vec<_>>()).unwrap(), Protocol::Http).unwrap();
-        let switch = Arc::new(Switch::new(fault.kind.into(), metrics.rule("p", text, fault.kind), None));
+        let switch = Arc::new(Switch::new(fault.kind.into(), metrics.rule("p", text, fault.kind), None, &fault.step));
         lane.add(
             Firing::new(Arc::new(fault), switch.clone(), order, Xoshiro256PlusPlus::seed_from_u64(1), None, None),
             false,

@@ -53,6 +53,12 @@ pub struct Spool {
     pub store: OnceLock<Arc<Store>>,
 }
 
+impl PartialEq for Spool {
+    fn eq(&self, other: &Spool) -> bool {
+        format!("{self:#}") == format!("{other:#}")
+    }
+}
+
 pub struct ReplyTo {
     pub endpoint: Endpoint,
     pub tls: Option<Arc<UpstreamTls>>,

@@ -4,6 +4,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use rustix::net::SendFlags;
+use rustix::process::Pid;
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
 };
@@ -57,9 +58,55 @@ pub fn can_drop_packets() -> bool {
     new_socket(Domain::IPV4).and_then(|socket| drop_packets(&socket, true)).is_ok()
 }
 
-/// For a child process: it is told to end even if tarpit is killed outright.
-pub fn end_with_parent() -> io::Result<()> {
-    Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?)
+/// Whether the peer's FIN or RST has arrived, even if the runtime has not heard of it yet.
+pub fn has_hung_up(socket: &Socket) -> bool {
+    const ESTABLISHED: u8 = 1;
+    tcp_info(socket).is_some_and(|info| info.tcpi_state != ESTABLISHED)
+}
+
+/// How long ago the peer's last bytes arrived, to a few milliseconds.
+pub fn silence(socket: &Socket) -> Option<Duration> {
+    tcp_info(socket).map(|info| Duration::from_millis(info.tcpi_last_data_recv.into()))
+}
+
+fn tcp_info(socket: &Socket) -> Option<libc::tcp_info> {
+    let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: `tcp_info` has only integers, so zeroes are valid. The kernel writes at most `length` bytes into it.
+    unsafe {
+        let mut info = std::mem::zeroed::<libc::tcp_info>();
+        let status = libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &raw mut length,
+        );
+        (status == 0).then_some(info)
+    }
+}
+
+/// Makes this process the parent of any descendant whose own parent ends.
+pub fn adopt_orphans() -> io::Result<()> {
+    Ok(rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?)
+}
+
+/// This process's children, and theirs. Parents come first.
+pub fn descendants() -> Vec<Pid> {
+    let parent_and_id = |process: std::fs::DirEntry| {
+        let id: i32 = process.file_name().to_str()?.parse().ok()?;
+        let stat = std::fs::read(process.path().join("stat")).ok()?;
+        // The name comes before these fields, and may hold anything.
+        let fields = String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next()?).into_owned();
+        Some((fields.split_whitespace().nth(1)?.parse::<i32>().ok()?, id))
+    };
+    let mut others: Vec<_> =
+        std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(parent_and_id).collect();
+    let (mut found, mut next) = (vec![std::process::id() as i32], 0);
+    while let Some(&wanted) = found.get(next) {
+        found.extend(others.extract_if(.., |(parent, _)| *parent == wanted).map(|(_, id)| id));
+        next += 1;
+    }
+    found.into_iter().skip(1).filter_map(Pid::from_raw).collect()
 }
 
 /// A core that sleeps needs about this long to wake, so a timer rings early by this much, and the rest is spent awake.

@@ -27,6 +27,16 @@ pub enum Phase {
     Connecting = 2,
 }
 
+/// How far another program has got with ending its side of a connection.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum PeerSocket {
+    Open,
+    /// It has sent its FIN, or has queued it behind bytes that we have not taken.
+    HalfClosed,
+    /// It will not read either.
+    Closed,
+}
+
 /// Has the runtime watch a descriptor.
 pub fn register<T: AsRawFd + Into<OwnedFd>>(owner: T, interest: Interest) -> io::Result<AsyncFd<T>> {
     // SAFETY: `T` owns its descriptor, and nothing here replaces a registered value, so it stays open and the same.

@@ -2,33 +2,30 @@
 //! `/proc/net/tcp` has the same, but is far too slow to time anything by on a machine with many sockets.
 
 use std::io::{self, Read};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use socket2::{Domain, Socket, Type};
 
-use super::Phase;
+use super::{PeerSocket, Phase};
 use crate::net::reaches;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// A netlink header, and `inet_diag_req_v2`.
 const REQUEST_SIZE: usize = 72;
 /// Within a netlink header and `inet_diag_msg`.
+const STATE_AT: usize = 17;
 const PORT_AT: usize = 22;
 const ADDRESS_AT: usize = 40;
 const INODE_AT: usize = 84;
+const LISTENING: u8 = 10;
+/// FIN_WAIT1, FIN_WAIT2, LAST_ACK and CLOSING.
+const FIN_SENT: [u8; 4] = [4, 5, 9, 11];
 
 /// The inode of each socket of this network namespace that is in `phase` toward `listener`.
 pub fn sockets_toward(listener: SocketAddr, phase: Phase) -> io::Result<Vec<u32>> {
-    let mut kernel = Socket::new(Domain::from(libc::AF_NETLINK), Type::DGRAM, Some(libc::NETLINK_SOCK_DIAG.into()))?;
     let (mut found, mut answer) = (Vec::new(), vec![0; 32 << 10]);
     for family in [libc::AF_INET, libc::AF_INET6] {
-        let mut request = [0; REQUEST_SIZE];
-        request[..4].copy_from_slice(&(REQUEST_SIZE as u32).to_ne_bytes());
-        request[4..6].copy_from_slice(&SOCK_DIAG_BY_FAMILY.to_ne_bytes());
-        request[6..8].copy_from_slice(&((libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16).to_ne_bytes());
-        request[16..18].copy_from_slice(&[family as u8, libc::IPPROTO_TCP as u8]);
-        request[20..24].copy_from_slice(&(1_u32 << phase as u8).to_ne_bytes());
-        kernel.send(&request)?;
+        let mut kernel = ask(family, libc::NLM_F_DUMP, 1 << phase as u8, &[])?;
         loop {
             let length = kernel.read(&mut answer)?;
             let mut rest = &answer[..length];
@@ -44,6 +41,41 @@ pub fn sockets_toward(listener: SocketAddr, phase: Phase) -> io::Result<Vec<u32>
         }
     }
     Ok(found)
+}
+
+/// The socket at the far end of one of our connections. `None` unless it is in this network namespace.
+pub fn peer_socket(ours: &Socket) -> Option<PeerSocket> {
+    let (from, to) = (ours.peer_addr().ok()?.as_socket()?, ours.local_addr().ok()?.as_socket()?);
+    let octets = |address: SocketAddr| match address.ip().to_canonical() {
+        IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
+        IpAddr::V6(ip) => ip.octets().to_vec(),
+    };
+    let (ports, any_interface, no_cookie) = ([from.port(), to.port()].map(u16::to_be_bytes), [0; 4], [0xff; 8]);
+    let id = [ports.as_flattened(), &octets(from), &octets(to), &any_interface, &no_cookie].concat();
+    let family = if from.ip().to_canonical().is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    let mut answer = [0; 256];
+    let length = ask(family, 0, u32::MAX, &id).ok()?.read(&mut answer).ok()?;
+    let answer = Some(&answer[..length]).filter(|answer| is_socket(answer))?;
+    match (*answer.get(STATE_AT)?, number_at(answer, INODE_AT)?) {
+        // Without a connection, the kernel answers with whatever listens on that port.
+        (LISTENING, _) => None,
+        (_, 0) => Some(PeerSocket::Closed),
+        (state, _) if FIN_SENT.contains(&state) => Some(PeerSocket::HalfClosed),
+        _ => Some(PeerSocket::Open),
+    }
+}
+
+/// Returns the socket from which to read the answer.
+fn ask(family: i32, flags: i32, states: u32, id: &[u8]) -> io::Result<Socket> {
+    let kernel = Socket::new(Domain::from(libc::AF_NETLINK), Type::DGRAM, Some(libc::NETLINK_SOCK_DIAG.into()))?;
+    let mut request = [0; REQUEST_SIZE];
+    request[..4].copy_from_slice(&(REQUEST_SIZE as u32).to_ne_bytes());
+    request[4..6].copy_from_slice(&SOCK_DIAG_BY_FAMILY.to_ne_bytes());
+    request[6..8].copy_from_slice(&((libc::NLM_F_REQUEST | flags) as u16).to_ne_bytes());
+    request[16..18].copy_from_slice(&[family as u8, libc::IPPROTO_TCP as u8]);
+    request[20..24].copy_from_slice(&states.to_ne_bytes());
+    request[24..24 + id.len()].copy_from_slice(id);
+    kernel.send(&request).map(|_| kernel)
 }
 
 fn target_of(socket: &[u8], family: i32) -> Option<SocketAddr> {

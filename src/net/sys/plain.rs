@@ -60,12 +60,28 @@ pub fn sockets_toward(_: std::net::SocketAddr, _: super::Phase) -> io::Result<Ve
     Err(io::ErrorKind::Unsupported.into())
 }
 
-pub fn can_drop_packets() -> bool {
+pub fn peer_socket(_: &Socket) -> Option<super::PeerSocket> {
+    None
+}
+
+pub fn has_hung_up(_: &Socket) -> bool {
     false
 }
 
-pub fn end_with_parent() -> io::Result<()> {
+pub fn silence(_: &Socket) -> Option<std::time::Duration> {
+    None
+}
+
+pub fn adopt_orphans() -> io::Result<()> {
     Ok(())
+}
+
+pub fn descendants() -> Vec<rustix::process::Pid> {
+    Vec::new()
+}
+
+pub fn can_drop_packets() -> bool {
+    false
 }
 
 /// tokio's own timer: never early, and up to two milliseconds late.

@@ -12,7 +12,7 @@ use rcgen::{
 };
 use tempfile::NamedTempFile;
 
-use super::{Identity, identity};
+use super::{Identity, certificates, identity};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -32,7 +32,16 @@ impl Authority {
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let certificate = folder.join("ca.pem");
-        read_or_create(&certificate, 0o644, || Ok(params.self_signed(&key)?.pem()))?;
+        let sign = || Ok(params.self_signed(&key)?.pem());
+        let stored = certificates(&read_or_create(&certificate, 0o644, sign)?).unwrap_or_default();
+        // A certificate that has outlived its key would make every handshake fail.
+        if !stored.iter().any(|stored| memchr::memmem::find(stored, key.public_key_raw()).is_some()) {
+            draft(&certificate, 0o644, &sign()?)?.persist(&certificate)?;
+            tracing::warn!(
+                "{} did not match its key and was replaced: have callers trust it anew",
+                certificate.display()
+            );
+        }
         Ok(Authority { issuer: Issuer::new(params, key), certificate })
     }
 
@@ -62,13 +71,18 @@ fn read_or_create(
     create: impl FnOnce() -> Result<String, rcgen::Error>,
 ) -> Result<String, Box<dyn Error>> {
     if !path.exists() {
-        let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        draft.write_all(create()?.as_bytes())?;
-        draft.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode))?;
-        match draft.persist_noclobber(path) {
+        match draft(path, mode, &create()?)?.persist_noclobber(path) {
             Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => return Err(failure.error.into()),
             _ => {}
         }
     }
     Ok(fs::read_to_string(path)?)
+}
+
+/// A file beside `path` that can take its place in one step.
+fn draft(path: &Path, mode: u32, text: &str) -> std::io::Result<NamedTempFile> {
+    let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+    Ok(draft)
 }

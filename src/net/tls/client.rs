@@ -87,6 +87,16 @@ struct Verifier {
     given: Certificates,
 }
 
+impl Verifier {
+    /// Where any certificate will do, its signature proves nothing, and checking it would refuse version 1 of X.509.
+    fn if_verifying(
+        &self,
+        check: impl FnOnce() -> Result<HandshakeSignatureValid, Error>,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        if self.roots.is_some() { check() } else { Ok(HandshakeSignatureValid::assertion()) }
+    }
+}
+
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -121,7 +131,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signature, &PROVIDER.signature_verification_algorithms)
+        self.if_verifying(|| {
+            verify_tls12_signature(message, certificate, signature, &PROVIDER.signature_verification_algorithms)
+        })
     }
 
     fn verify_tls13_signature(
@@ -130,7 +142,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, certificate, signature, &PROVIDER.signature_verification_algorithms)
+        self.if_verifying(|| {
+            verify_tls13_signature(message, certificate, signature, &PROVIDER.signature_verification_algorithms)
+        })
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -12,7 +12,7 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
-use rustls::{InconsistentKeys, RootCertStore};
+use rustls::{CertificateError, InconsistentKeys, RootCertStore};
 pub use server::server_config;
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
@@ -42,11 +42,24 @@ pub fn identity(chain: Certificates, key_pem: &str) -> Result<Identity, String> 
         rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch) => {
             "the key does not match the certificate".into()
         }
-        rustls::Error::InvalidCertificate(error) => {
-            format!("its certificate is unusable ({error}): X.509 v3 is needed")
-        }
+        rustls::Error::InvalidCertificate(_) => explain(&std::io::Error::other(error)),
         error => format!("the key is unusable ({error}): use RSA of 2048 bits or more, P-256, P-384, P-521 or Ed25519"),
     })
+}
+
+/// Says why TLS failed, in plain words where rustls has none.
+pub fn explain(error: &std::io::Error) -> String {
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(CertificateError::Other(other))) => match other.0.downcast_ref() {
+            Some(webpki::Error::UnsupportedCertVersion) => {
+                "the certificate is X.509 version 1, and only version 3 can be \
+                verified: issue it again with an extension, such as a subjectAltName"
+                    .into()
+            }
+            _ => format!("the certificate is invalid: {}", other.0),
+        },
+        _ => error.to_string(),
+    }
 }
 
 fn roots(certificates: &[CertificateDer<'static>]) -> Result<Arc<RootCertStore>, String> {

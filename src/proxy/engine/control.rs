@@ -23,7 +23,7 @@ pub enum OpenConnections {
 
 impl Engine {
     /// Creates a proxy, or changes the one of that name. What was added to it while running stays, unless one of
-    /// `leases`, which are of single rules, takes its place.
+    /// `leases` takes its place.
     pub async fn put_proxy(
         &self,
         config: ProxyConfig,
@@ -38,12 +38,24 @@ impl Engine {
         }
         let names: HashSet<_> = leases.iter().flat_map(|terms| &terms.rules).map(|rule| rule.name.clone()).collect();
         let leased = state.by_name.get(&config.name).map(Running::leased_names).unwrap_or_default();
-        check_counts(leased.iter().filter(|name| !names.contains(**name)).count() + names.len(), 0)?;
+        let is_replaced = |old: &Lease| leases.iter().any(|terms| terms.holder == old.holder);
+        let kept =
+            state.by_name.get(&config.name).into_iter().flat_map(|old| &old.leases).filter(|old| !is_replaced(old));
+        check_counts(
+            leased.iter().filter(|name| !names.contains(**name)).count() + names.len(),
+            kept.map(|lease| lease.guards.len()).chain(leases.iter().map(|terms| terms.guards.len())).sum(),
+        )?;
         let (seed, name) = (self.seed(state.seed), config.name.clone());
         self.replace(&mut state, HashSet::new(), vec![config], seed, source).await?;
         let (running, now) = (state.running(&name)?, Instant::now());
-        running.clear(|name| names.contains(name));
-        running.leases.extend(leases.into_iter().map(|terms| self.lease(&name, terms, None, seed, source)));
+        running.clear_leased(|name| names.contains(name));
+        for terms in leases {
+            let is_whole = terms.holder == Leaseholder::Proxy;
+            let old =
+                is_whole.then(|| running.leases.extract_if(.., |old| old.holder == terms.holder).next()).flatten();
+            running.leases.push(self.lease(&name, terms, old.as_ref(), seed, source));
+            running.restores_file |= is_whole;
+        }
         self.bring_into_force(running, now, source).await;
         if let Some(old) = old.filter(|_| open == OpenConnections::Cut) {
             self.cut_connections(&old).await;
@@ -65,7 +77,7 @@ impl Engine {
         let mut state = self.lock_for_change().await?;
         let running = state.running(name)?;
         match (listens, &running.door) {
-            (true, None) => running.listen_again(&self.workers).await.map_err(Refusal::CannotListen)?,
+            (true, None) => running.listen_again(self).await.map_err(Refusal::CannotListen)?,
             (false, Some(_)) => self.stop_listening(running).await,
             _ => return Ok(()),
         }
@@ -92,35 +104,44 @@ impl Engine {
         }
         check_room(running, &terms)?;
         if let Leaseholder::Rule(name) = &terms.holder {
-            running.clear(|known| known == name);
+            running.clear_leased(|known| known == name);
         }
 
         let place = running.leases.iter().position(|lease| lease.holder == terms.holder);
         let old = place.map(|place| running.leases.remove(place));
         let kept = old.as_ref().filter(|old| matches!(old.holder, Leaseholder::Client(_)));
         let lease = self.lease(proxy, terms, kept, seed, source);
-        let readings = self.readings(running, old.iter().chain([&lease]));
+        let readings = self.readings(running, old.as_ref(), Some(&lease));
         running.leases.insert(place.unwrap_or(running.leases.len()), lease);
         self.bring_into_force(running, now, source).await;
         Ok(readings)
     }
 
     /// What is unchanged from `kept` keeps its counters.
-    fn lease(&self, proxy: &str, terms: Terms, kept: Option<&Lease>, seed: u64, source: &str) -> Lease {
+    pub(super) fn lease(&self, proxy: &str, terms: Terms, kept: Option<&Lease>, seed: u64, source: &str) -> Lease {
+        let guards = Posted::all(terms.guards, kept.map_or(&[], |old| &old.guards), proxy, &self.metrics);
+        let mut past_actions = kept.map(|old| old.past_actions.clone()).unwrap_or_default();
+        for old in
+            kept.iter().flat_map(|old| old.guards.iter()).filter(|old| guards.iter().all(|new| !Arc::ptr_eq(old, new)))
+        {
+            *past_actions.entry(old.guard.name.to_string()).or_default() += old.meter.own_total();
+        }
         Lease {
             holder: terms.holder,
             rules: RuleSet::arm(terms.rules, kept.map_or(&[], |old| &old.rules), proxy, seed, &self.metrics),
-            guards: Posted::all(terms.guards, kept.map_or(&[], |old| &old.guards), proxy, &self.metrics),
+            guards,
+            past_actions,
+            in_flight_peak: 0,
             expires: terms.length.map(|length| Instant::now() + length),
             source: source.into(),
-            note: terms.note,
+            toxic: terms.toxic,
             is_revoked: false,
         }
     }
 
     /// For leases that have been added `since` then.
-    async fn bring_into_force(&self, running: &Running, since: Instant, source: &str) {
-        running.refresh(&self.workers, source).await;
+    async fn bring_into_force(&self, running: &mut Running, since: Instant, source: &str) {
+        running.refresh(self, source).await;
         self.note_trial(running.has_armed_since(since));
         self.next_expiry.send_if_modified(|next| {
             let sooner = running.leases.iter().filter_map(|lease| lease.expires).chain(*next).min();
@@ -138,8 +159,8 @@ impl Engine {
         let mut state = self.lock_for_change().await?;
         let running = state.running(proxy)?;
         let ended: Vec<_> = running.leases.extract_if(.., |lease| is_chosen(&lease.holder)).collect();
-        let readings = (!ended.is_empty()).then(|| self.readings(running, &ended));
-        running.refresh(&self.workers, source).await;
+        let readings = ended.first().map(|lease| self.readings(running, Some(lease), None));
+        running.refresh(self, source).await;
         Ok(readings)
     }
 
@@ -158,14 +179,28 @@ impl Engine {
         for (name, running) in state.by_name.iter_mut().filter(|(name, _)| proxy.is_none_or(|proxy| proxy == *name)) {
             let before = running.proxy.setup();
             match rule {
-                Some(rule) => running.clear(|name| name == rule),
+                // A file's rule of that name comes back, as it does when the lease runs out.
+                Some(rule) if running.leased_names().contains(rule) => running.clear_leased(|name| name == rule),
+                Some(rule) => running.clear_own(|name| name == rule),
                 None => running.clear_all(),
             }
-            running.refresh(&self.workers, source).await;
+            running.refresh(self, source).await;
             let gone = before.rules.all().iter().filter(|armed| armed.switch.is_lifted());
             lifted.extend(gone.map(|armed| (name.clone(), armed.rule.name.clone())));
         }
+        self.restore_files(&mut state).await;
         Ok(lifted)
+    }
+
+    /// Gives a file's proxy its own settings back, once the lease of a PUT on it has ended.
+    async fn restore_files(&self, state: &mut State) {
+        let seed = self.seed(state.seed);
+        for config in state.by_name.values_mut().filter_map(Running::take_file_to_restore).collect::<Vec<_>>() {
+            let proxy = config.name.clone();
+            if let Err(refusal) = self.replace(state, HashSet::new(), vec![config], seed, super::CONFIGURATION).await {
+                tracing::error!(proxy, "the file's settings cannot be restored until the next reload: {refusal}");
+            }
+        }
     }
 
     async fn stop_listening(&self, running: &mut Running) {
@@ -179,9 +214,10 @@ impl Engine {
         let (mut state, now) = (self.state.lock().await, Instant::now());
         for running in state.by_name.values_mut() {
             if running.leases.extract_if(.., |lease| lease.expires.is_some_and(|at| at <= now)).count() > 0 {
-                running.refresh(&self.workers, "the end of its lease").await;
+                running.refresh(self, "the end of its lease").await;
             }
         }
+        self.restore_files(&mut state).await;
         self.next_expiry.send_replace(
             state.by_name.values().flat_map(|running| &running.leases).filter_map(|lease| lease.expires).min(),
         );

@@ -1,8 +1,10 @@
 //! Rules and guards that were added while running, and that end by themselves unless renewed.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::config::Toxic;
 use crate::guard::{Guard, Posted};
 use crate::net::Instant;
 use crate::rule::{Armed, Rule};
@@ -15,6 +17,8 @@ pub enum Leaseholder {
     /// A client that steers a whole set, and repeats itself to renew it.
     Client(String),
     Toxic(String),
+    /// A PUT of the whole proxy. This lease has its guards, and a file's proxy is restored when it ends.
+    Proxy,
 }
 
 pub struct Terms {
@@ -23,8 +27,8 @@ pub struct Terms {
     pub guards: Vec<Guard>,
     /// `None` is forever.
     pub length: Option<Duration>,
-    /// Kept for the holder, who may need it back.
-    pub note: serde_json::Value,
+    /// What the rule stands for, which Toxiproxy's clients ask back.
+    pub toxic: Option<Toxic>,
 }
 
 pub struct Lease {
@@ -33,7 +37,11 @@ pub struct Lease {
     pub guards: Arc<[Arc<Posted>]>,
     pub expires: Option<Instant>,
     pub source: Arc<str>,
-    pub note: serde_json::Value,
+    pub toxic: Option<Toxic>,
+    /// The most calls in flight since its client last took readings.
+    pub in_flight_peak: u64,
+    /// By name, how often the guards that it no longer has stepped in.
+    pub past_actions: BTreeMap<String, u64>,
     /// Someone cleared it. It stays, empty, so that its client's next renewal is refused and does not undo that.
     pub is_revoked: bool,
 }
@@ -45,8 +53,17 @@ impl Terms {
             rules: vec![rule],
             guards: Vec::new(),
             length,
-            note: Default::default(),
+            toxic: None,
         }
+    }
+
+    pub fn for_toxic(toxic: Toxic) -> Terms {
+        let (holder, rules) = (Leaseholder::Toxic(toxic.name.clone()), toxic.rule().into_iter().collect());
+        Terms { holder, rules, guards: Vec::new(), length: None, toxic: Some(toxic) }
+    }
+
+    pub fn for_proxy(guards: Vec<Guard>, length: Option<Duration>) -> Terms {
+        Terms { holder: Leaseholder::Proxy, rules: Vec::new(), guards, length, toxic: None }
     }
 }
 

@@ -31,6 +31,7 @@ use super::{Proxy, Tap};
 use crate::config::{Config, ProxyConfig};
 use crate::metrics::{InForce, Metrics};
 use crate::net::Instant;
+use crate::rule::Armed;
 use crate::spool::Levels;
 
 /// The source of whatever files and flags define. Any other source is a client of the API.
@@ -46,6 +47,8 @@ pub struct Options {
     pub tap: Option<Tap>,
     /// Evidence starts afresh whenever a rule is armed, so that it is about the latest trial.
     pub forgets_old_trouble: bool,
+    /// Whether each rule fired is remembered after it has been lifted.
+    pub remembers_rules: bool,
     /// Each spool gets a new store inside its `dir`, which closing removes.
     pub scratch_spools: bool,
     /// Where `tls: auto` keeps its authority.
@@ -64,6 +67,8 @@ pub struct Engine {
     state: Mutex<State>,
     /// A copy for readers, who must not wait for a change.
     proxies: ArcSwap<Vec<Arc<Proxy>>>,
+    /// By proxy and name, whether a rule has fired.
+    has_fired: parking_lot::Mutex<BTreeMap<(String, Arc<str>), bool>>,
     /// When a lease next ends.
     next_expiry: watch::Sender<Option<Instant>>,
 }
@@ -88,6 +93,7 @@ impl Engine {
             stores: Default::default(),
             state: Mutex::default(),
             proxies: ArcSwap::default(),
+            has_fired: Default::default(),
             next_expiry: watch::Sender::default(),
         });
         tokio::task::spawn_local(control::end_leases(Arc::downgrade(&engine), engine.next_expiry.subscribe()));
@@ -169,7 +175,7 @@ impl Engine {
             door.close().await;
         }
         for running in state.by_name.values_mut() {
-            running.retire(&self.workers, "shutdown").await;
+            running.retire(self, "shutdown").await;
         }
         drop(state);
         let deadline = Instant::now() + patience;
@@ -234,11 +240,26 @@ impl Engine {
             door.close().await;
         }
         for (proxy, mut removed) in before {
-            removed.retire(&self.workers, source).await;
+            removed.retire(self, source).await;
             tracing::info!(proxy, source, "removed");
         }
         self.report_stranded(spools_before);
         Ok(())
+    }
+
+    /// By proxy and name, whether each rule that was ever armed has fired. Needs [`Options::remembers_rules`].
+    pub fn fired_rules(&self) -> BTreeMap<(String, Arc<str>), bool> {
+        for proxy in self.proxies().iter() {
+            proxy.setup().rules.all().iter().for_each(|armed| self.note_fired(&proxy.name, armed));
+        }
+        self.has_fired.lock().clone()
+    }
+
+    fn note_fired(&self, proxy: &str, armed: &Armed) {
+        let has_fired = armed.switch.fired() > 0;
+        if self.options.remembers_rules && (has_fired || !armed.rule.is_on_request()) {
+            *self.has_fired.lock().entry((proxy.to_owned(), armed.rule.name.clone())).or_default() |= has_fired;
+        }
     }
 
     fn note_trial(&self, is_new: bool) {

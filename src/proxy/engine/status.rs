@@ -11,9 +11,11 @@ use serde_json::{Map, Value};
 use super::lease::{Lease, Leaseholder};
 use super::running::Running;
 use super::{Engine, Refusal};
+use crate::config::Toxic;
 use crate::metrics::Outcome;
 use crate::net::Instant;
 use crate::rule::Armed;
+use crate::syntax::hide_secrets;
 
 #[derive(Serialize, Deserialize)]
 pub struct ProxyStatus {
@@ -38,9 +40,11 @@ pub struct ProxyStatus {
     pub requests: BTreeMap<String, u64>,
     pub rules: Vec<RuleStatus>,
     pub guards: Vec<GuardStatus>,
-    /// Each lease's holder and note.
+    /// Upstream first, and then in the order of their making.
     #[serde(skip)]
-    pub notes: Vec<(Leaseholder, Value)>,
+    pub toxics: Vec<Toxic>,
+    #[serde(skip)]
+    pub listen_as_written: Option<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -94,7 +98,9 @@ impl RuleStatus {
 
     fn of(armed: &Armed, lease: Option<&Lease>, running: &Running) -> RuleStatus {
         let (switch, now) = (&armed.switch, Instant::now());
-        let mut written: Map<_, _> = serde_json::from_str(&armed.rule.written).unwrap_or_default();
+        let mut written = armed.rule.written();
+        hide_secrets(&mut written);
+        let mut written: Map<_, _> = serde_json::from_value(written).unwrap_or_default();
         // An experiment sends its rules with their variables filled in, and those may be secret.
         let is_private = lease.is_some_and(|lease| matches!(lease.holder, Leaseholder::Client(_)));
         written.retain(|key, _| !is_private && !key.eq_ignore_ascii_case("name"));
@@ -141,6 +147,8 @@ impl Engine {
             description: posted.guard.to_string(),
             actions: posted.meter.total(),
         });
+        let mut toxics: Vec<_> = running.leases.iter().filter_map(|lease| lease.toxic.clone()).collect();
+        toxics.sort_by_key(|toxic| !toxic.is_upstream());
         ProxyStatus {
             name: proxy.name.clone(),
             listen: setup.address,
@@ -163,25 +171,35 @@ impl Engine {
                 .map(|armed| RuleStatus::of(armed, leases.get(&Arc::as_ptr(armed)).copied(), running))
                 .collect(),
             guards: guards.collect(),
-            notes: running.leases.iter().map(|lease| (lease.holder.clone(), lease.note.clone())).collect(),
+            toxics,
+            listen_as_written: running.listen_as_written.clone(),
         }
     }
 
-    pub(super) fn readings<'a>(&self, running: &Running, leases: impl IntoIterator<Item = &'a Lease>) -> Readings {
+    /// For the client that holds `lease`, which has been taken out of `running`. `successor` takes its place.
+    pub(super) fn readings(&self, running: &mut Running, lease: Option<&Lease>, successor: Option<&Lease>) -> Readings {
         let mut readings = Readings { instance: self.instance, ..Readings::default() };
-        for lease in leases.into_iter().filter(|lease| matches!(lease.holder, Leaseholder::Client(_))) {
-            readings
-                .fired
-                .extend(lease.rules.iter().map(|armed| (armed.rule.name.to_string(), armed.switch.meter.fired.get())));
-            readings
-                .actions
-                .extend(lease.guards.iter().map(|posted| (posted.guard.name.to_string(), posted.meter.total())));
-            let (meter, totals) = (&running.proxy.meter, self.metrics.totals(&running.proxy.name));
-            (readings.requests, readings.ok, readings.stuck) =
-                (totals.by_outcome.values().sum(), totals.good, totals.stuck);
-            readings.wrongly_aborted = meter.timed_out_slow.load(Relaxed) + meter.abandoned_slow.load(Relaxed);
-            readings.in_flight_peak = readings.in_flight_peak.max(meter.in_flight.take().1);
+        let leases = || lease.into_iter().chain(successor);
+        if !leases().any(|lease| matches!(lease.holder, Leaseholder::Client(_))) {
+            return readings;
         }
+        let rules = leases().flat_map(|lease| &lease.rules);
+        readings.fired = rules.map(|armed| (armed.rule.name.to_string(), armed.switch.meter.fired.get())).collect();
+        readings.actions = lease.map(|lease| lease.past_actions.clone()).unwrap_or_default();
+        for posted in lease.iter().flat_map(|lease| lease.guards.iter()) {
+            *readings.actions.entry(posted.guard.name.to_string()).or_default() += posted.meter.own_total();
+        }
+        for posted in successor.iter().flat_map(|lease| lease.guards.iter()) {
+            readings.actions.entry(posted.guard.name.to_string()).or_default();
+        }
+        let (meter, totals) = (&running.proxy.meter, self.metrics.totals(&running.proxy.name));
+        (readings.requests, readings.ok, readings.stuck) =
+            (totals.by_outcome.values().sum(), totals.good, totals.stuck);
+        readings.wrongly_aborted = meter.timed_out_slow.load(Relaxed) + meter.abandoned_slow.load(Relaxed);
+        // Taking the peak resets it, so the other clients keep a copy.
+        let peak = self.metrics.take_peak(&running.proxy.name);
+        running.leases.iter_mut().for_each(|other| other.in_flight_peak = other.in_flight_peak.max(peak));
+        readings.in_flight_peak = peak.max(lease.map_or(0, |lease| lease.in_flight_peak));
         readings
     }
 }

@@ -1,6 +1,7 @@
 //! One request from its head to the end of its answer, as the caller experiences and the metrics count it.
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use http::request::Parts;
@@ -13,7 +14,7 @@ use crate::fault::{Blame, Body, Break, Ending, Item, Lane, Source};
 use crate::grpc;
 use crate::metrics::{Code, Outcome};
 use crate::net::Instant;
-use crate::proxy::exchange::{Open, outcome_of};
+use crate::proxy::exchange::{Exchange, Open, outcome_of};
 use crate::rule::Traffic;
 
 /// The body for the caller. The exchange is in flight until this is dropped.
@@ -35,6 +36,9 @@ pub async fn answer(
     let open =
         Open::new(caller, &caller.proxy.setup.load(), &Traffic::request(caller.peer.ip(), &head), Instant::now());
     let is_head = head.method == Method::HEAD;
+    if !caller.proxy.has_seen_http.load(Relaxed) {
+        caller.proxy.has_seen_http.store(true, Relaxed);
+    }
     let result = match translate::is_plainly_framed(&head.headers) {
         // An upstream might read any other coding differently, and see another request in the body.
         false => Err(translate::refusal(
@@ -75,6 +79,10 @@ impl Answer {
         let mut lanes = self.open.lanes.take();
         lanes.iter_mut().for_each(Lane::free_workers);
         lanes
+    }
+
+    pub fn exchange(&self) -> Rc<Exchange> {
+        Rc::clone(&self.open)
     }
 
     /// Whether tarpit made it, and not the upstream.

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Waker;
 
 use http::header::{EXPECT, UPGRADE};
@@ -13,7 +14,7 @@ use super::Interim;
 use super::faulted::Faulted;
 use super::upstreams::Upstreams;
 use crate::fault::{Body, Hold};
-use crate::guard::{self, Answered, Chain, Next, Waiter};
+use crate::guard::{self, Answered, Chain, Next, Posted, Waiter};
 use crate::net::Instant;
 use crate::proxy::exchange::{Exchange, Side};
 use crate::proxy::hold::Holder;
@@ -42,6 +43,14 @@ impl Waiter for Attempts<'_> {
         let mut holder = Holder::new(self.exchange);
         holder.set(Hold::Queued, Waker::noop());
         holder
+    }
+
+    fn end_attempt(&self) {
+        self.exchange.end_attempt();
+    }
+
+    fn set_deadline(&self, deadline: Instant, guard: &Arc<Posted>) {
+        self.exchange.set_deadline(deadline, guard);
     }
 
     fn note_timeout(&self) {
@@ -80,12 +89,14 @@ impl Attempts<'_> {
         if let Some(spool) = guard::spool_asked(&guards, &head) {
             return Err(Box::pin(guard::fetch_reply(&guards, spool, &head)).await);
         }
+        self.exchange.is_intervened.set(true);
         let chain = Chain::new(&guards, &self.traffic(&head), self);
         chain.call(head, body).await
     }
 
     async fn make(&self, head: Box<Parts>, mut body: Body) -> Answered {
         let mut plan = self.draw(&head);
+        self.exchange.is_intervened.update(|so_far| so_far || !plan.is_empty());
         let lane = std::mem::take(&mut plan.request);
         let may_upgrade = head.method == Method::CONNECT || head.headers.contains_key(UPGRADE);
         if !lane.is_clear() {

@@ -15,6 +15,7 @@ pub struct Faulted {
     side: Side,
     /// The lane may have a tunnel to serve after this message.
     may_upgrade: bool,
+    attempt: u32,
 }
 
 struct Message {
@@ -45,7 +46,14 @@ impl Source for Message {
 impl Faulted {
     pub fn new(exchange: &Rc<Exchange>, side: Side, lane: Lane, body: Body, may_upgrade: bool) -> Box<Faulted> {
         let message = Message { head_is_next: true, body };
-        Box::new(Faulted { lane, message, holder: Holder::new(exchange), side, may_upgrade })
+        Box::new(Faulted {
+            lane,
+            message,
+            holder: Holder::new(exchange),
+            side,
+            may_upgrade,
+            attempt: exchange.attempt(),
+        })
     }
 
     /// Resolves when the head may move on.
@@ -97,7 +105,7 @@ impl Drop for Faulted {
         if !self.may_upgrade {
             self.lane.keep_only_workers();
         }
-        if !self.lane.is_clear() && self.holder.exchange.is_open() {
+        if !self.lane.is_clear() && self.holder.exchange.attempt() == self.attempt {
             self.holder.exchange.lanes.borrow_mut()[self.side as usize] = std::mem::take(&mut self.lane);
         }
     }

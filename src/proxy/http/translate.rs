@@ -25,6 +25,9 @@ pub fn request_for_http1(head: &mut Parts, has_body: bool, upstream: &UpstreamCo
         }
         if has_body && !head.headers.contains_key(CONTENT_LENGTH) {
             head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        } else if matches!(head.method, Method::POST | Method::PUT | Method::PATCH) {
+            // Some HTTP/1 servers answer 411 without one.
+            head.headers.entry(CONTENT_LENGTH).or_insert(0.into());
         }
     }
     if let Some(host) = host.and_then(|host| HeaderValue::from_str(host.as_str()).ok()) {
@@ -60,6 +63,43 @@ pub fn request_for_http2(head: &mut Parts, upstream: &UpstreamConfig) -> Result<
         head.headers.insert(TE, HeaderValue::from_static("trailers"));
     }
     Ok(())
+}
+
+/// Drops an offer to go on with HTTP in another form, such as `Upgrade: h2c`. If the upstream accepted it, the rest of
+/// the connection would be a tunnel, whose requests no rule could see. An offer is optional, so the caller carries on.
+pub fn decline_http_upgrades(head: &mut Parts) {
+    if !head.headers.contains_key(UPGRADE) {
+        return;
+    }
+    // With OPTIONS, TLS is a demand and not an offer (RFC 2817).
+    let still_http = &["h2c", "h2", "http", "tls"][..if head.method == Method::OPTIONS { 3 } else { 4 }];
+    if remove_tokens(&mut head.headers, UPGRADE, still_http) {
+        head.headers.remove("http2-settings");
+        let unused = &["http2-settings", "upgrade"][..if head.headers.contains_key(UPGRADE) { 1 } else { 2 }];
+        remove_tokens(&mut head.headers, CONNECTION, unused);
+    }
+}
+
+/// Removes items from a comma-separated header, whatever their `/version`. Returns whether there were any.
+fn remove_tokens(headers: &mut HeaderMap, name: HeaderName, unwanted: &[&str]) -> bool {
+    let is_unwanted = |token: &&str| {
+        unwanted.iter().any(|word| word.eq_ignore_ascii_case(token.split('/').next().unwrap_or_default()))
+    };
+    let (removed, kept): (Vec<_>, Vec<_>) = tokens(headers, name.clone()).partition(is_unwanted);
+    if removed.is_empty() {
+        return false;
+    }
+    match HeaderValue::try_from(kept.join(", ")) {
+        Ok(kept) if !kept.is_empty() => headers.insert(name, kept),
+        _ => headers.remove(name),
+    };
+    true
+}
+
+/// Whether an answer's body is as the upstream meant it once its chunks are undone, so that HTTP/2 can carry it.
+pub fn has_no_real_coding(headers: &HeaderMap) -> bool {
+    tokens(headers, TRANSFER_ENCODING)
+        .all(|coding| ["chunked", "identity"].iter().any(|plain| plain.eq_ignore_ascii_case(coding)))
 }
 
 /// For a request that tarpit cannot pass on.

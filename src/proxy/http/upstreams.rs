@@ -1,8 +1,8 @@
 //! The upstream connections that belong to one caller's connection. They are never shared with another caller, so
-//! the upstream sees the real concurrency, and nothing is ever sent twice.
+//! the upstream sees the real concurrency, and it never takes a request twice.
 
 use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,17 +10,22 @@ use http::request::Parts;
 use http::{Request, Response};
 use tokio::sync::Mutex;
 
-use super::{Interim, h1, h2, translate};
+use super::{Interim, Sent, h1, h2, redirect, translate};
 use crate::config::Scheme;
 use crate::fault::{Body, Break, Source};
+use crate::guard::Recording;
 use crate::net::tls::Offer;
 use crate::net::{End, Instant, Socket};
 use crate::proxy::caller::Caller;
 use crate::proxy::upstream::Upstream;
 
 /// An HTTP/2 caller does not know of our idle HTTP/1 connections, so it must not suffer when a server closes one just
-/// as it is reused. Servers keep theirs for two seconds or more.
-const SAFE_IDLE_TIME: Duration = Duration::from_secs(1);
+/// as it is reused. So a connection is reused after longer than the first of these times only once another has
+/// stayed open for longer still, and never after the second.
+const SAFE_IDLE_TIMES: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
+/// A body up to this size is copied as it goes out, in case the upstream never takes the request.
+const MAX_RESENT_BODY: usize = 64 << 10;
+const MAX_RESENDS: usize = 32;
 /// An HTTP/1 caller stays on HTTP/1 unless the upstream refuses that.
 const OFFERS_FOR_HTTP1: &[Offer] = &[&[b"http/1.1"], &[b"h2"]];
 const OFFERS_FOR_HTTP2: &[Offer] = &[&[b"h2", b"http/1.1"]];
@@ -37,6 +42,10 @@ pub struct Upstreams {
     dialling: Option<Box<Mutex<LastFailure>>>,
     /// The upstream's side of an accepted upgrade.
     pub tunnel: Cell<Option<Socket>>,
+    /// For an HTTP/1 caller: the HTTP/1 connection that has its request.
+    pub in_use: RefCell<Weak<h1::Wire>>,
+    /// Each upstream connection holds a clone, which tells it whether it is the caller's only one.
+    pub census: Rc<()>,
 }
 
 #[derive(Default)]
@@ -65,7 +74,16 @@ impl Upstreams {
 
     fn toward(caller: &Rc<Caller>, multiplexed: bool, pinned: Option<Arc<Upstream>>) -> Rc<Upstreams> {
         let (dialling, links, tunnel) = (multiplexed.then(Box::default), RefCell::default(), Cell::default());
-        Rc::new(Upstreams { caller: caller.clone(), multiplexed, pinned, links, dialling, tunnel })
+        Rc::new(Upstreams {
+            caller: caller.clone(),
+            multiplexed,
+            pinned,
+            links,
+            dialling,
+            tunnel,
+            in_use: RefCell::default(),
+            census: Rc::default(),
+        })
     }
 
     pub async fn send(
@@ -74,26 +92,58 @@ impl Upstreams {
         mut body: Body,
         interim: Interim<'_>,
     ) -> Result<Response<Body>, Break> {
-        let upstream = self.current_upstream();
-        loop {
+        let (upstream, proxy) = (self.current_upstream(), &self.caller.proxy);
+        let config = &upstream.config;
+        let origin = config.host.as_ref().and_then(|_| redirect::origin_of(&head, proxy.setup.load().tls.is_some()));
+        let (mut recording, mut resends) = (None, 0);
+        let mut response = loop {
             let link = match self.take_link() {
                 Some(link) => link,
                 None => Box::pin(self.dial(&upstream)).await?,
             };
-            match link {
+            // An HTTP/1 caller sees its HTTP/1 connection close, as it would directly. Other callers cannot know.
+            let hides_closes = !matches!(&link, Link::Http1(link) if !self.multiplexed || link.is_new());
+            let spare_head = hides_closes.then(|| head.clone());
+            if hides_closes && recording.is_none() && !body.is_end() {
+                body = recording.insert(Recording::new(body, MAX_RESENT_BODY)).play().unwrap_or_default();
+            }
+            let sent = match link {
                 Link::Http2(link) => {
-                    translate::request_for_http2(&mut head, &upstream.config)?;
-                    return link.send(Request::from_parts(*head, ()), body, interim).await;
+                    translate::request_for_http2(&mut head, config)?;
+                    link.send(Request::from_parts(*head, ()), body, interim).await
                 }
                 Link::Http1(link) => {
-                    translate::request_for_http1(&mut head, !body.is_end(), &upstream.config);
-                    match link.send(head, body, interim, self).await {
-                        h1::Sent::Yes(result) => return result,
-                        h1::Sent::No(unsent_head, unsent_body) => (head, body) = (unsent_head, unsent_body),
-                    }
+                    translate::request_for_http1(&mut head, !body.is_end(), config);
+                    link.send(head, body, interim, self).await
                 }
-            }
-        }
+            };
+            (head, body) = match sent {
+                Sent::Yes(result) => break result?,
+                Sent::No(head, body) => (head, body),
+                Sent::NotTaken(broken) => {
+                    resends += 1;
+                    let again = recording.as_ref().map_or(Some(Body::default()), Recording::play);
+                    spare_head.zip(again).filter(|_| resends <= MAX_RESENDS).ok_or(broken)?
+                }
+            };
+        };
+        match origin {
+    Some(origin) => redirect::rewrite(response.headers_mut(), config, &origin),
+    None if response.status().is_redirection() && redirect::leads_round(response.headers(), config) => proxy.warn(
+        "redirect",
+        "the upstream redirected a caller to its own address, where no rule applies: set `host: upstream`, and tarpit rewrites such redirects",
+    ),
+    None => {}
+}
+        Ok(response)
+    }
+
+    /// Pings the HTTP/2 connections on the caller's behalf, and returns those that owe an answer. `None` while one is
+    /// being opened.
+    pub fn ping(&self, follows_data: bool) -> Option<Vec<Rc<h2::Link>>> {
+        let is_dialling = self.dialling.as_ref().is_some_and(|dialling| dialling.try_lock().is_err());
+        (!is_dialling)
+            .then(|| self.links.borrow().shared.iter().filter(|link| link.ping(follows_data)).cloned().collect())
     }
 
     /// Takes back a connection whose exchange is complete.
@@ -115,7 +165,18 @@ impl Upstreams {
     /// An HTTP/1 connection has ended.
     pub fn note_loss(&self) {
         match self.multiplexed {
-            true => self.links.borrow_mut().idle.retain(|link| link.end().is_none()),
+            true => {
+                let links = &mut *self.links.borrow_mut();
+                for (link, upstream) in
+                    links.idle.extract_if(.., |link| link.end().is_some()).zip(links.upstream.iter().cycle())
+                {
+                    // A connection that the answer itself closed says nothing about the server's idle timeout.
+                    let mut survived = upstream.survived_idle.lock();
+                    *survived = Some(link.idle_time())
+                        .filter(|idle| *idle > SAFE_IDLE_TIMES.0)
+                        .map_or(*survived, |idle| idle.min(*survived));
+                }
+            }
             false => self.caller.wake(std::task::Waker::noop()),
         }
     }
@@ -142,9 +203,15 @@ impl Upstreams {
         if !self.multiplexed {
             return links.idle.pop().map(Link::Http1);
         }
-        let stale = links.idle.iter().take_while(|link| link.idle_time() > SAFE_IDLE_TIME).count();
+        let ((always, never), oldest) = (SAFE_IDLE_TIMES, links.idle.first()?);
+        let mut survived = links.upstream.as_ref()?.survived_idle.lock();
+        if oldest.is_ready() {
+            *survived = oldest.idle_time().max(*survived);
+        }
+        let safe = (*survived * 3 / 4).clamp(always, never);
+        let stale = links.idle.iter().take_while(|link| link.idle_time() > never).count();
         links.idle.drain(..stale);
-        let ready = links.idle.iter().rposition(h1::Link::is_ready)?;
+        let ready = links.idle.iter().rposition(h1::Link::is_ready).filter(|at| links.idle[*at].idle_time() <= safe)?;
         Some(Link::Http1(links.idle.remove(ready)))
     }
 
@@ -174,7 +241,7 @@ impl Upstreams {
         let socket = upstream.connect(&self.caller.proxy, offers).await?;
         let is_current = || self.links.borrow().upstream.as_ref().is_some_and(|current| Arc::ptr_eq(current, upstream));
         if upstream.config.scheme == Scheme::H2c || socket.protocol().is_some_and(|agreed| agreed == b"h2") {
-            let link = Box::pin(h2::Link::start(socket, &self.caller.proxy)).await?;
+            let link = Box::pin(h2::Link::start(socket, &self.caller.proxy, self.census.clone())).await?;
             if is_current() {
                 self.links.borrow_mut().shared.push(link.clone());
             }

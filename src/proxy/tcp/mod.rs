@@ -12,7 +12,7 @@ use pipe::{Ends, Pipe};
 use tokio::time::{Sleep, sleep};
 use turns::Turns;
 
-use super::connection::Connection;
+use super::connection::{Connection, PARTING_TIME};
 use super::exchange::Side;
 use super::upstream;
 use crate::fault::{Blame, Break, Ending, Hold, Lane, Scope};
@@ -21,8 +21,6 @@ use crate::net::{End, Instant, Socket};
 
 /// While draining, a connection that has been quiet for this long is closed.
 const QUIET: Duration = Duration::from_millis(500);
-/// A caller who closes during a dial has probably left, but may have half-closed, so the dial gets this much longer.
-const HALF_CLOSED_PATIENCE: Duration = Duration::from_secs(5);
 
 pub async fn serve(connection: &Connection) -> End {
     let mut turns = Turns::new(&connection.caller);
@@ -49,19 +47,20 @@ async fn dial(Connection { caller, socket }: &Connection, turns: &mut Turns) -> 
     poll_fn(|cx| {
         let connected = connect.as_mut().poll(cx);
         if connected.is_pending() {
+            turns.notice_new_rules();
             let had_spoken = socket.has_unread();
             let gone = socket.poll_gone(cx);
             if !had_spoken && socket.has_unread() {
                 turns.note_read(Side::Request);
             }
             if gone == Poll::Ready(End::Fin) && turns.note_caller_fin() {
-                patience_ends = Some(Instant::now() + HALF_CLOSED_PATIENCE);
+                patience_ends = Some(Instant::now() + PARTING_TIME);
             }
             if gone == Poll::Ready(End::Reset) || patience_ends.is_some_and(|end| alarm.poll_until(cx, end).is_ready())
             {
                 return Poll::Ready(Err(left(End::Reset)));
             }
-            return turns.poll_timeout(cx).map(Err);
+            return turns.poll_timeout(cx, false).map(Err);
         }
         connected
     })
@@ -119,7 +118,7 @@ impl Relay<'_> {
         }
 
         let hold = self.turns.note_hold(cx.waker());
-        if let Poll::Ready(timed_out) = self.turns.poll_timeout(cx) {
+        if let Poll::Ready(timed_out) = self.turns.poll_timeout(cx, request.is_blocked()) {
             return Poll::Ready(Err(timed_out));
         }
         let gone = match hold {

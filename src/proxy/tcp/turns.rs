@@ -1,24 +1,29 @@
 //! Divides a TCP connection into turns, each from the caller's bytes to the upstream's next byte, and draws its faults.
+//!
+//! Raw TCP does not say whether bytes need a reply. So a caller is known to be waiting only while a fault holds its
+//! turn, in its first turn, or where the proxy has `always_replies`.
 
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use crate::fault::{Break, Firing, Hold, Item, Lane, Stage};
-use crate::guard::Posted;
-use crate::metrics::Outcome;
+use crate::fault::{Blame, Break, Firing, Hold, Item, Lane, Stage};
+use crate::metrics::{Outcome, Silence};
 use crate::net::Instant;
 use crate::net::timer::Alarm;
 use crate::proxy::Setup;
 use crate::proxy::caller::Caller;
+use crate::proxy::connection::PROMPT_FIN;
 use crate::proxy::exchange::{Open, Side, outcome_of};
 use crate::proxy::hold::Holder;
 use crate::proxy::trace::Event;
 use crate::rule::{Drawn, Traffic};
 
-/// A FIN this soon after the caller's bytes is a half-close or a goodbye. A later one is a caller who stopped waiting.
-const PROMPT_FIN: Duration = Duration::from_millis(20);
+/// A turn that may need no reply is in flight for this long, and again if a reply does come.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);
+/// Bytes that follow an unanswered turn after this long are a new message.
+const PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Turns {
     caller: Rc<Caller>,
@@ -28,9 +33,15 @@ pub struct Turns {
     turn: Option<Wait>,
     /// Shows a caller who is stuck outside any turn: halfway through a reply, or before a greeting.
     stuck: Option<Wait>,
-    /// When the turn times out, and by which guard.
-    deadline: Option<(Instant, Arc<Posted>)>,
+    /// Whether the current turn is taken to need a reply.
+    needs_reply: bool,
+    is_first_turn: bool,
+    /// As of the last poll.
+    hold: Hold,
+    /// Wakes the task when the benefit of the doubt ends, and when a rule's time comes.
     alarm: Alarm,
+    /// When the turn is to stop counting as in flight.
+    doubt_ends: Option<Instant>,
     last_request: Instant,
     caller_has_closed: bool,
 }
@@ -63,7 +74,10 @@ impl Turns {
             rules: None,
             turn: None,
             stuck: None,
-            deadline: None,
+            needs_reply: true,
+            is_first_turn: true,
+            hold: Hold::Free,
+            doubt_ends: None,
             alarm: Alarm::default(),
             last_request,
             caller_has_closed: false,
@@ -76,7 +90,10 @@ impl Turns {
             let now = Instant::now();
             self.draw_for_connection(now);
             if side == Side::Request {
-                self.last_request = now;
+                let is_after_pause = now - std::mem::replace(&mut self.last_request, now) > PAUSE;
+                if is_after_pause && self.hold == Hold::Free && !self.always_replies() {
+                    self.discard_turn();
+                }
                 if self.turn.is_none() {
                     self.begin_turn(now);
                 }
@@ -115,6 +132,7 @@ impl Turns {
     pub fn note_end(&mut self, side: Side) {
         match side {
             Side::Request => drop(self.note_caller_fin()),
+            Side::Response if !self.is_known_to_wait() => self.discard_turn(),
             Side::Response if self.caller_has_closed => self.end_turn(Outcome::Forwarded),
             Side::Response => self.end_turn(Outcome::UpstreamError),
         }
@@ -123,6 +141,9 @@ impl Turns {
     /// Returns whether it means that the caller gave up.
     pub fn note_caller_fin(&mut self) -> bool {
         let is_news = !std::mem::replace(&mut self.caller_has_closed, true);
+        if !self.is_known_to_wait() && self.last_request.elapsed() > PROMPT_FIN {
+            self.discard_turn();
+        }
         let gave_up = is_news && self.turn.is_some() && self.last_request.elapsed() > PROMPT_FIN;
         if gave_up {
             self.end_turn(Outcome::Abandoned);
@@ -130,19 +151,46 @@ impl Turns {
         gave_up
     }
 
-    /// Resolves if a guard gives up on the turn.
-    pub fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Break> {
-        let (Some(turn), Some((deadline, guard))) = (&self.turn, &self.deadline) else {
-            self.alarm.cancel();
-            return Poll::Pending;
-        };
-        std::task::ready!(self.alarm.poll_until(cx, *deadline));
-        turn.open.note_timeout();
-        Poll::Ready(guard.time_out_turn())
+    /// Resolves if a guard gives up on the turn. `is_blocked` says that the upstream is not taking the caller's bytes.
+    pub fn poll_timeout(&mut self, cx: &mut Context<'_>, is_blocked: bool) -> Poll<Break> {
+        self.follow_clock(cx);
+        let turn = self.turn.as_ref().filter(|_| is_blocked || self.is_known_to_wait());
+        turn.map_or(Poll::Pending, |turn| turn.open.poll_deadline(cx))
     }
 
     pub fn note_broken(&mut self, broken: &Break) {
-        self.end_turn(outcome_of(&broken.blame));
+        match broken.blame {
+            Blame::Caller if !self.is_known_to_wait() => self.discard_turn(),
+            _ => self.end_turn(outcome_of(&broken.blame)),
+        }
+    }
+
+    fn is_known_to_wait(&self) -> bool {
+        self.needs_reply || self.hold != Hold::Free
+    }
+
+    fn always_replies(&self) -> bool {
+        self.rules.as_ref().is_some_and(|rules| rules.setup.upstream().always_replies)
+    }
+
+    /// The alarm is moved only when it has rung, so that a busy connection does not pay for it in each turn.
+    fn follow_clock(&mut self, cx: &mut Context<'_>) {
+        let draws_at = self.rules.as_ref().and_then(|rules| rules.draw_again_at);
+        let Some(due) = self.doubt_ends.into_iter().chain(draws_at).min() else { return };
+        if self.alarm.is_set_by(due) || self.alarm.poll_until(cx, due).is_pending() {
+            return;
+        }
+        let now = Instant::now();
+        if self.doubt_ends.take_if(|end| *end <= now).is_some() && !self.is_known_to_wait() {
+            self.turn.iter().for_each(|turn| turn.open.suspend());
+        }
+        self.draw_for_connection(now);
+        cx.waker().wake_by_ref();
+    }
+
+    fn discard_turn(&mut self) {
+        self.doubt_ends = None;
+        self.turn.take().into_iter().for_each(Wait::discard);
     }
 
     /// A connection that never reached its upstream counts as one exchange, even if the caller had not spoken yet.
@@ -156,6 +204,9 @@ impl Turns {
     /// Records how the lanes are keeping the caller waiting, and returns it.
     pub fn note_hold(&mut self, running: &Waker) -> Hold {
         let hold = self.lanes[0].hold().max(self.lanes[1].hold());
+        if std::mem::replace(&mut self.hold, hold) != Hold::Free && hold == Hold::Free && self.turn.is_some() {
+            self.doubt_ends = (!self.needs_reply).then(|| Instant::now() + BENEFIT_OF_DOUBT);
+        }
         match (self.turn.is_none() && matches!(hold, Hold::Stopped(_)), &self.stuck) {
             (true, None) => self.stuck = Some(self.wait(Instant::now())),
             (false, Some(_)) => self.end_stuck(),
@@ -165,14 +216,13 @@ impl Turns {
         hold
     }
 
-    /// For rules that act without waiting for bytes.
+    /// An idle connection draws for a rule as soon as that is armed.
     pub fn notice_new_rules(&mut self) {
         if self.rules.as_ref().is_some_and(|rules| !Arc::ptr_eq(&self.caller.proxy.setup.load(), &rules.setup)) {
             self.draw_for_connection(Instant::now());
         }
     }
 
-    /// A rule armed since the last bytes draws now, which is the same as when it was armed: nothing has moved since.
     fn draw_for_connection(&mut self, now: Instant) {
         let Some(rules) = &mut self.rules else { return };
         let current = self.caller.proxy.setup.load();
@@ -186,29 +236,27 @@ impl Turns {
 
     fn begin_turn(&mut self, now: Instant) {
         self.lanes.iter_mut().for_each(Lane::end_turn);
+        self.needs_reply = std::mem::take(&mut self.is_first_turn) || self.always_replies();
+        self.doubt_ends = (!self.needs_reply).then(|| now + BENEFIT_OF_DOUBT);
         let turn = self.wait(now);
         self.lanes.iter().flat_map(Lane::acting).for_each(|firing| turn.open.note_fired(firing));
-        self.turn = Some(turn);
-        let (Some(Rules { setup, .. }), traffic) = (&self.rules, Traffic::connection(self.caller.peer.ip())) else {
-            return;
-        };
-        let covering = setup.guards.iter().filter(|guard| guard.covers(&traffic));
-        self.deadline =
-            covering.filter_map(|guard| Some((now + guard.turn_limit()?, guard.clone()))).min_by_key(|(at, _)| *at);
+        let (turn, traffic) = (self.turn.insert(turn), Traffic::connection(self.caller.peer.ip()));
+        let Some(Rules { setup, .. }) = &self.rules else { return };
+        for guard in setup.guards.iter().filter(|guard| guard.covers(&traffic)) {
+            guard.turn_limit().inspect(|limit| turn.open.set_deadline(now + *limit, guard));
+        }
         self.add(setup.rules.for_turn(&traffic, now), true);
     }
 
     fn end_turn(&mut self, outcome: Outcome) {
+        self.doubt_ends = None;
         if let Some(turn) = self.turn.take() {
             turn.open.settle(outcome);
         }
     }
 
     fn end_stuck(&mut self) {
-        if let Some(Wait { holder, open }) = self.stuck.take() {
-            drop(holder);
-            open.discard();
-        }
+        self.stuck.take().into_iter().for_each(Wait::discard);
     }
 
     fn add(&mut self, firings: Vec<Firing>, for_turn: bool) {
@@ -218,14 +266,25 @@ impl Turns {
     }
 
     fn wait(&self, now: Instant) -> Wait {
-        let open =
-            Open::new(&self.caller, &self.caller.proxy.setup.load(), &Traffic::connection(self.caller.peer.ip()), now);
+        let (silence, setup) =
+            (if self.needs_reply { Silence::Waiting } else { Silence::Unclear }, self.caller.proxy.setup.load());
+        let open = Open::expecting(silence, &self.caller, &setup, &Traffic::connection(self.caller.peer.ip()), now);
         Wait { holder: Holder::new(&open), open }
+    }
+}
+
+impl Wait {
+    fn discard(self) {
+        drop(self.holder);
+        self.open.discard();
     }
 }
 
 impl Drop for Turns {
     fn drop(&mut self) {
+        if !self.is_known_to_wait() && self.caller.cut().is_none() {
+            self.discard_turn();
+        }
         self.end_stuck();
     }
 }

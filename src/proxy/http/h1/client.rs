@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use http::header::TRANSFER_ENCODING;
+use http::header::{TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body as _, Incoming};
@@ -19,11 +19,11 @@ use tokio::sync::oneshot;
 use super::MAX_HEADERS;
 use super::body::{Outgoing, poll_incoming};
 use super::wire::{Io, Wire};
-use crate::fault::{Body, Break, Item, Scope, Source};
+use crate::fault::{Blame, Body, Break, Item, Scope, Source};
 use crate::net::{End, Instant, Socket};
 use crate::proxy::Proxy;
 use crate::proxy::http::upstreams::Upstreams;
-use crate::proxy::http::{Interim, MAX_HEAD_SIZE, translate};
+use crate::proxy::http::{Interim, MAX_HEAD_SIZE, Sent, translate};
 use crate::proxy::upstream::{self, Upstream};
 
 const MAX_INTERIM_RESPONSES: usize = 16;
@@ -41,6 +41,7 @@ struct State {
     answered_in: Option<Version>,
     idle_since: Option<Instant>,
     _keeps_driver: oneshot::Sender<()>,
+    _census: Rc<()>,
 }
 
 /// hyper gives 1xx responses to a callback that must be thread-safe, so they wait here.
@@ -50,12 +51,6 @@ struct Interims {
     reader: Option<Waker>,
 }
 
-pub enum Sent {
-    Yes(Result<Response<Body>, Break>),
-    /// The connection was no longer usable, and the upstream has seen nothing of the request.
-    No(Box<Parts>, Body),
-}
-
 impl Link {
     pub async fn start(socket: Socket, upstream: &Arc<Upstream>, owner: &Rc<Upstreams>) -> Result<Link, Break> {
         let wire = Wire::new(socket, true);
@@ -63,6 +58,7 @@ impl Link {
             .preserve_header_case(!owner.multiplexed)
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
+            .ignore_invalid_headers_in_responses(true)
             .max_headers(MAX_HEADERS)
             .max_header_size(MAX_HEAD_SIZE)
             .max_buf_size(MAX_HEAD_SIZE)
@@ -79,11 +75,16 @@ impl Link {
             answered_in: None,
             idle_since: None,
             _keeps_driver: keeps_driver,
+            _census: owner.census.clone(),
         })))
     }
 
     pub fn leads_to(&self, upstream: &Arc<Upstream>) -> bool {
         Arc::ptr_eq(&self.0.upstream, upstream)
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.0.answered_in.is_none()
     }
 
     pub fn is_ready(&self) -> bool {
@@ -107,6 +108,12 @@ impl Link {
     pub async fn send(mut self, head: Box<Parts>, body: Body, interim: Interim<'_>, owner: &Rc<Upstreams>) -> Sent {
         let (link, is_connect) = (&mut *self.0, head.method == Method::CONNECT);
         link.wire.is_resting.set(false);
+        let may_upgrade = is_connect || head.headers.contains_key(UPGRADE);
+        link.wire.socket.take_traffic();
+        if !owner.multiplexed {
+            link.wire.expect_flush();
+            owner.in_use.replace(Rc::downgrade(&link.wire));
+        }
         let is_chunked = !body.is_end() && head.headers.contains_key(TRANSFER_ENCODING);
         if let Some(version) = link.answered_in {
             // After an HTTP/1.0 answer hyper speaks 1.0 too, and would drop a chunked body.
@@ -127,14 +134,14 @@ impl Link {
             link.interim.lock().take(cx.waker()).into_iter().for_each(interim);
             reply.as_mut().poll(cx)
         });
+        let unusable = |why| Sent::Yes(Err(upstream::failure(&owner.caller.proxy, "upstream_protocol", why)));
         match replied.await {
             // Only an HTTP/1 caller can be told of a coding.
-            Ok(response) if owner.multiplexed && !translate::is_plainly_framed(response.headers()) => {
-                Sent::Yes(Err(upstream::failure(
-                    &owner.caller.proxy,
-                    "upstream_protocol",
-                    "the upstream's answer has a transfer coding that cannot be passed on",
-                )))
+            Ok(response) if owner.multiplexed && !translate::has_no_real_coding(response.headers()) => {
+                unusable("the upstream's answer has a transfer coding that cannot be passed on")
+            }
+            Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS && !may_upgrade => {
+                unusable("the upstream switched protocols although the request did not offer that")
             }
             Ok(response) => Sent::Yes(Ok(self.receive(response, is_connect, owner))),
             Err(mut failed) => match failed.take_message().filter(|_| link.answered_in.is_some()) {
@@ -142,7 +149,12 @@ impl Link {
                     let (head, body) = unsent.into_parts();
                     Sent::No(Box::new(head), body.source)
                 }
-                None => Sent::Yes(Err(explain(failed.error(), &link.wire, &owner.caller.proxy))),
+                None => match explain(failed.error(), &link.wire, &owner.caller.proxy) {
+                    broken @ Break { blame: Blame::Upstream(_), .. } if closed_before_request(&link.wire.socket) => {
+                        Sent::NotTaken(broken)
+                    }
+                    broken => Sent::Yes(Err(broken)),
+                },
             },
         }
     }
@@ -211,6 +223,12 @@ async fn drive(
     owner.upgrade().inspect(|owner| owner.note_loss());
 }
 
+/// A FIN acknowledges all that has arrived. So one that acknowledges nothing of a request was sent before it came.
+fn closed_before_request(socket: &Socket) -> bool {
+    let (read, written) = socket.take_traffic();
+    socket.peer_end() == Some(End::Fin) && read == 0 && socket.unacknowledged() as u64 >= written
+}
+
 fn explain(error: &hyper::Error, wire: &Wire, proxy: &Proxy) -> Break {
     match wire.broken.take() {
         // The request was cut short on our side, and the upstream's connection only followed.
@@ -218,7 +236,10 @@ fn explain(error: &hyper::Error, wire: &Wire, proxy: &Proxy) -> Break {
         None if error.is_parse() || wire.socket.peer_end().is_none() => upstream::failure(
             proxy,
             "upstream_protocol",
-            format_args!("the upstream's answer is not valid HTTP/1: {error}"),
+            format_args!(
+                "the upstream's answer is not valid HTTP/1: {error}; {}",
+                proxy.setup.load().upstream().tcp_advice()
+            ),
         ),
         None => upstream::loss(proxy, &wire.socket, Scope::Stream),
     }

@@ -2,11 +2,14 @@
 
 mod body;
 mod client;
+mod departure;
 mod server;
+mod target;
 mod wire;
 
-pub use client::{Link, Sent};
+pub use client::Link;
 pub use server::serve;
+pub use wire::Wire;
 
 const MAX_HEADERS: usize = 500;
 

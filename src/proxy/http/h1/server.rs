@@ -1,10 +1,11 @@
 //! Toward an HTTP/1 caller.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use http::header::{CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
 use http::request::Parts;
@@ -15,14 +16,16 @@ use hyper::service::service_fn;
 
 use super::MAX_HEADERS;
 use super::body::{Outgoing, encode, poll_incoming};
+use super::departure::Departure;
+use super::target::Position;
 use super::wire::{Io, Wire};
-use crate::fault::{Body, Ending, Hold, Item, Lane, Source};
-use crate::net::End;
+use crate::fault::{Blame, Body, Break, Ending, Hold, Item, Lane, Scope, Source};
+use crate::net::{End, Instant};
 use crate::proxy::connection::Connection;
 use crate::proxy::http::answer::{Answer, answer};
-use crate::proxy::http::translate::refusal;
+
 use crate::proxy::http::upstreams::Upstreams;
-use crate::proxy::http::{GARBAGE, MAX_HEAD_SIZE};
+use crate::proxy::http::{GARBAGE, MAX_HEAD_SIZE, translate};
 use crate::proxy::tcp;
 
 struct Session {
@@ -31,6 +34,9 @@ struct Session {
     upload: Rc<UploadState>,
     /// Set once an upgrade has been answered.
     tunnel_lanes: Cell<Option<Box<[Lane; 2]>>>,
+    /// When the latest request's head was read. `None` once its answer has begun.
+    unanswered_since: Cell<Option<Instant>>,
+    departure: RefCell<Option<Box<Departure>>>,
 }
 
 pub async fn serve(accepted: &Connection) -> End {
@@ -40,6 +46,8 @@ pub async fn serve(accepted: &Connection) -> End {
         upstreams: Upstreams::new(caller, false),
         upload: Rc::default(),
         tunnel_lanes: Cell::default(),
+        unanswered_since: Cell::default(),
+        departure: RefCell::default(),
     };
     let mut connection = Builder::new()
         // We watch for the caller leaving. hyper would take a second read buffer to do it, for each request.
@@ -55,12 +63,23 @@ pub async fn serve(accepted: &Connection) -> End {
     let result = poll_fn(|cx| {
         loop {
             session.wire.awaits_input.set(false);
+            // Its hang may just have been lifted, and the request of a caller who has left must not move on.
+            if matches!(caller.holds.worst(), Hold::Stopped(_)) {
+                session.upload.was_stopped.set(true);
+                if socket.has_just_left() {
+                    return Poll::Ready(Ok(()));
+                }
+            }
             if let Poll::Ready(result) = Pin::new(&mut connection).poll(cx) {
                 return Poll::Ready(result);
             }
             // An upload can outlast an early answer.
             if !caller.is_idle() || session.upload.is_under_way.get() {
-                return session.poll_caller_left(cx).map(Ok);
+                return if session.poll_deadline(cx).is_ready() {
+                    Poll::Ready(Ok(()))
+                } else {
+                    session.poll_caller_left(cx).map(Ok)
+                };
             }
             session.wire.note_idle();
             // The caller shares the fate of its upstream connection.
@@ -79,9 +98,10 @@ pub async fn serve(accepted: &Connection) -> End {
     let unread = connection.into_parts().read_buf;
 
     if let Some(error) = result.err().filter(hyper::Error::is_parse) {
+        let (peer, advice) = (caller.peer, caller.proxy.tcp_advice());
         caller
             .proxy
-            .report("malformed_request", format_args!("the caller {} sent a malformed request: {error}", caller.peer));
+            .report("malformed_request", format_args!("the caller {peer} sent a malformed request: {error}{advice}"));
     }
     let ending = session.wire.broken.take().map(|broken| broken.ending);
     if matches!(ending, Some(Ending::Garbage)) {
@@ -101,15 +121,34 @@ pub async fn serve(accepted: &Connection) -> End {
 }
 
 impl Session {
+    /// hyper leaves an answer's body alone while the caller does not read, so a timeout guard could not end it.
+    fn poll_deadline(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let blocked = self.wire.socket.is_write_blocked().then(|| self.upstreams.caller.only_exchange()).flatten();
+        let broken = ready!(blocked.map_or(Poll::Pending, |exchange| exchange.poll_deadline(cx)));
+        self.wire.socket.abandon(broken.ending.end());
+        Poll::Ready(())
+    }
+
     /// hyper notices a caller leaving only while it is waiting for more of a request.
     fn poll_caller_left(&self, cx: &mut Context<'_>) -> Poll<()> {
-        let (socket, is_held) = (&self.wire.socket, self.upstreams.caller.holds.worst() != Hold::Free);
-        match self.wire.awaits_input.get() {
+        let (socket, hold, is_uploading) =
+            (&self.wire.socket, self.upstreams.caller.holds.worst(), self.upload.is_under_way.get());
+        let end = ready!(match self.wire.awaits_input.get() {
             true => Poll::Pending,
             // Reading ahead of an upload that is moving would only copy it twice.
-            false if self.upload.is_under_way.get() && !is_held => socket.poll_hangup(cx).map(drop),
-            false => socket.poll_gone(cx).map(drop),
+            false if is_uploading && hold == Hold::Free => socket.poll_hangup(cx),
+            false => socket.poll_gone(cx),
+        });
+        if end == End::Reset || hold > Hold::Queued {
+            return Poll::Ready(());
         }
+        let waited = || {
+            let since_head = self.unanswered_since.get().map(|since| since.elapsed());
+            since_head.map_or(Duration::MAX, |time| time.min(socket.silence().unwrap_or(time)))
+        };
+        let mut departure = self.departure.borrow_mut();
+        let departure = departure.get_or_insert_with(|| Box::new(Departure::new(waited())));
+        departure.poll(cx, socket, &self.upstreams, !is_uploading, socket.recently_written() > 0)
     }
 
     /// Takes the request apart before the future is made, which keeps the future of a held request small.
@@ -117,10 +156,16 @@ impl Session {
         &self,
         request: Request<Incoming>,
     ) -> impl Future<Output = Result<Response<Outgoing<Answer>>, &'static str>> {
-        let (head, incoming) = request.into_parts();
+        let (mut head, incoming) = request.into_parts();
+        translate::decline_http_upgrades(&mut head);
+        self.unanswered_since.set(Some(Instant::now()));
+        self.upstreams.in_use.take();
+        self.upload.requests.update(|requests| requests.wrapping_add(1));
+        self.upload.was_stopped.set(false);
+        self.wire.position.set(if incoming.is_end_stream() { Position::Start } else { Position::Elsewhere });
         let body = match incoming.is_end_stream() {
             true => Body::default(),
-            false => Body::new(Upload::new(incoming, &self.upload)),
+            false => Body::new(Upload::new(incoming, &self.upload, &self.wire)),
         };
         self.respond(Box::new(head), body)
     }
@@ -144,6 +189,10 @@ impl Session {
         self.upload.keeps_unread.set(!expects_continue);
         let answered = answer(&self.upstreams, head, body, &interim).await;
         self.upload.keeps_unread.set(false);
+        // A FIN that is only noticed together with the answer still counts from the request.
+        if self.wire.socket.peer_end().is_none() {
+            self.unanswered_since.set(None);
+        }
         let unread = self.upload.unread.take();
         let response = answered.map_err(|broken| {
             self.wire.broken.set(Some(Box::new(broken)));
@@ -189,6 +238,9 @@ impl Session {
 
 #[derive(Default)]
 struct UploadState {
+    /// How many requests have been read, which tells an upload whether it is still the latest.
+    requests: Cell<u32>,
+    was_stopped: Cell<bool>,
     is_under_way: Cell<bool>,
     /// While no answer has been chosen, a body that nobody wants is kept in `unread`.
     keeps_unread: Cell<bool>,
@@ -199,21 +251,38 @@ struct UploadState {
 struct Upload {
     incoming: Option<Incoming>,
     state: Rc<UploadState>,
+    wire: Rc<Wire>,
+    request: u32,
 }
 
 impl Upload {
-    fn new(incoming: Incoming, state: &Rc<UploadState>) -> Upload {
+    fn new(incoming: Incoming, state: &Rc<UploadState>, wire: &Rc<Wire>) -> Upload {
         state.is_under_way.set(true);
-        Upload { incoming: Some(incoming), state: state.clone() }
+        Upload { incoming: Some(incoming), state: state.clone(), wire: wire.clone(), request: state.requests.get() }
     }
 }
 
 impl Source for Upload {
     fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Item> {
         let Some(incoming) = &mut self.incoming else { return Poll::Ready(Item::End) };
-        Poll::Ready(ready!(poll_incoming(incoming, cx)).unwrap_or_else(|error| {
-            Item::Broken(refusal(StatusCode::BAD_REQUEST, &format!("the request body is malformed: {error}")))
-        }))
+        let item = match ready!(poll_incoming(incoming, cx)) {
+            Ok(item) => item,
+            Err(error) => {
+                let why = format!("the request body is malformed: {error}");
+                return Poll::Ready(Item::Broken(translate::refusal(StatusCode::BAD_REQUEST, &why)));
+            }
+        };
+        if (item.is_last() || self.is_end()) && self.request == self.state.requests.get() {
+            self.wire.position.set(Position::Start);
+            // The FIN of a distant caller who left during the hang arrives only now, with the last bytes.
+            if self.state.was_stopped.get() && self.wire.socket.has_just_left() {
+                return Poll::Ready(Item::Broken(Break {
+                    ending: Ending::Close(Scope::Connection),
+                    blame: Blame::Caller,
+                }));
+            }
+        }
+        Poll::Ready(item)
     }
 
     fn is_end(&self) -> bool {

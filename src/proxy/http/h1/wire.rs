@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 
 use hyper::rt::{Read, ReadBufCursor, Write};
 
+use super::target::{self, Position};
 use crate::fault::{Body, Break, Source};
 use crate::net::Socket;
 
@@ -26,6 +27,8 @@ pub struct Wire {
     pub is_resting: Cell<bool>,
     /// Set while a caller is owed nothing, so that whatever hyper writes is a refusal of its own.
     pub owes_nothing: Cell<bool>,
+    /// On a caller's connection.
+    pub position: Cell<Position>,
     /// A server may answer and close without reading the request, and the answer must not be lost to the failed write.
     reads_on_after_failed_write: bool,
     /// Goes out before hyper's next bytes.
@@ -48,6 +51,7 @@ impl Wire {
             is_resting: Cell::default(),
             owes_nothing: Cell::new(!is_upstream),
             reads_on_after_failed_write: is_upstream,
+            position: Cell::new(if is_upstream { Position::Elsewhere } else { Position::Start }),
             inserted: RefCell::default(),
             skips_continue: Cell::default(),
             skipped: Cell::default(),
@@ -98,6 +102,10 @@ impl Wire {
     /// Says that hyper has been given bytes since its last write.
     pub fn expect_flush(&self) {
         self.unflushed.set(true);
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        !self.unflushed.get()
     }
 
     /// Ready when all that hyper was given is in the socket. Must be polled from hyper's own task.
@@ -159,7 +167,9 @@ pub struct Io(pub Rc<Wire>);
 
 impl Read for Io {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, cursor: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
-        let polled = self.0.socket.poll_read_cursor(cx, cursor);
+        let mut position = self.0.position.get();
+        let polled = self.0.socket.poll_read_cursor(cx, cursor, |bytes| target::escape(&mut position, bytes));
+        self.0.position.set(position);
         self.0.awaits_input.set(polled.is_pending());
         polled
     }

@@ -10,8 +10,9 @@ use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 
 use super::shared::Shared;
+use super::window;
 use crate::fault::{Body, Break, Item, Layer, Source};
-use crate::net::buffer::{self, Charge};
+use crate::net::buffer::Charge;
 use crate::proxy::http::translate::strip_connection_headers;
 
 /// `explain` says what a failure of the stream means.
@@ -25,8 +26,19 @@ pub fn receive(
         return Body::default();
     }
     let undelivered = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-    let (parked, charge) = (BytesMut::new(), Charge::default());
-    Body::new(Received { stream, shared: shared.clone(), undelivered, parked, charge, failure: None, explain })
+    let (parked, charge, shared) = (BytesMut::new(), Charge::default(), shared.clone());
+    shared.window.borrow_mut().streams += 1;
+    Body::new(Received {
+        stream,
+        shared,
+        undelivered,
+        parked,
+        charge,
+        flowed: 0,
+        is_unread: false,
+        failure: None,
+        explain,
+    })
 }
 
 struct Received<E> {
@@ -34,28 +46,40 @@ struct Received<E> {
     shared: Rc<Shared>,
     /// Of the declared length.
     undelivered: Option<u64>,
-    /// Taken from the stream while held, without letting the sender send more.
+    /// Taken from the stream while held, so that it counts against `--max-buffer`. The sender may not send more for it.
     parked: BytesMut,
     charge: Charge,
+    /// Bytes that were passed on without having been parked.
+    flowed: usize,
+    is_unread: bool,
     failure: Option<Box<h2::Error>>,
     explain: E,
 }
 
 impl<E> Received<E> {
-    fn account_for_parked(&mut self) {
-        self.shared.change_parked(self.charge.bytes(), self.parked.len());
-        self.charge.set(self.parked.len());
+    fn set_unread(&mut self, is_unread: bool) {
+        if std::mem::replace(&mut self.is_unread, is_unread) != is_unread {
+            let unread = &mut self.shared.window.borrow_mut().unread;
+            *unread = if is_unread { *unread + 1 } else { *unread - 1 };
+        }
     }
 
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Item, h2::Error>> {
         let mut data = std::mem::take(&mut self.parked).freeze();
-        self.account_for_parked();
+        self.charge.set(0);
+        self.set_unread(false);
         while data.is_empty() {
             if let Some(failure) = self.failure.take() {
                 return Poll::Ready(Err(*failure));
             }
             match ready!(self.stream.poll_data(cx)?) {
-                Some(arrived) => data = arrived,
+                Some(arrived) => {
+                    (self.flowed, data) = (self.flowed.saturating_add(arrived.len()), arrived);
+                    if self.flowed > window::USUAL / 2 {
+                        self.shared.note_flow();
+                        self.set_unread(true);
+                    }
+                }
                 None => {
                     return self
                         .stream
@@ -85,20 +109,22 @@ impl<E: Fn(h2::Error) -> Break> Source for Received<E> {
     }
 
     fn poll_held(&mut self, cx: &mut Context<'_>) {
-        while self.failure.is_none() && buffer::has_room() {
+        self.set_unread(false);
+        while self.failure.is_none() {
             match self.stream.poll_data(cx) {
                 Poll::Ready(Some(Ok(data))) => self.parked.extend_from_slice(&data),
                 Poll::Ready(Some(Err(failure))) => self.failure = Some(Box::new(failure)),
                 _ => break,
             }
-            self.account_for_parked();
+            self.charge.set(self.parked.len());
         }
     }
 }
 
 impl<E> Drop for Received<E> {
     fn drop(&mut self) {
-        self.shared.change_parked(self.charge.bytes(), 0);
+        self.set_unread(false);
+        self.shared.window.borrow_mut().streams -= 1;
     }
 }
 

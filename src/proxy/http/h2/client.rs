@@ -10,19 +10,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use h2::client::{Builder, Connection, SendRequest};
-use h2::{Reason, SendStream};
-use http::{Request, Response};
+use h2::{Ping, PingPong, Reason, SendStream};
+use http::{Request, Response, StatusCode};
 use tokio::sync::oneshot;
 
-use super::shared::{BASE_WINDOW, Shared};
-use super::{DATA_FRAME_BUDGET, MAX_STREAMS, body};
-use crate::fault::{Blame, Body, Break, Ending, Scope, Source};
+use super::shared::Shared;
+use super::{DATA_FRAME_BUDGET, MAX_STREAMS, body, window};
+use crate::fault::{Blame, Body, Break, Ending, Reply, Scope, Source};
+use crate::grpc;
 use crate::net::Socket;
-use crate::proxy::http::{Interim, MAX_HEAD_SIZE};
+use crate::proxy::http::{Interim, MAX_HEAD_SIZE, Sent};
 use crate::proxy::{Proxy, upstream};
 
-/// What a held download can make us keep.
-const STREAM_WINDOW: u32 = 256 << 10;
 /// For saying goodbye, once nobody needs the connection.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
 
@@ -32,6 +31,10 @@ pub struct Link {
     shared: Rc<Shared>,
     proxy: Arc<Proxy>,
     streams: Cell<usize>,
+    pings: RefCell<Option<PingPong>>,
+    was_pinged: Cell<bool>,
+    /// Shared with the caller's other upstream connections.
+    census: Rc<()>,
     _keeps_driver: oneshot::Sender<()>,
 }
 
@@ -45,7 +48,7 @@ struct Stream {
 
 impl Link {
     /// Waits for the upstream's settings, so that its limit on streams is known before the first one is opened.
-    pub async fn start(socket: Socket, proxy: &Arc<Proxy>) -> Result<Rc<Link>, Break> {
+    pub async fn start(socket: Socket, proxy: &Arc<Proxy>, census: Rc<()>) -> Result<Rc<Link>, Break> {
         let refused = |error: &dyn std::fmt::Display| {
             let why = format!("the upstream does not speak HTTP/2: {error}");
             upstream::tls_failure(proxy, &socket).unwrap_or_else(|| upstream::failure(proxy, "upstream_protocol", why))
@@ -53,8 +56,7 @@ impl Link {
         let handshake = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(0)
-            .initial_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(BASE_WINDOW)
+            .initial_connection_window_size(window::CONNECTION)
             .max_header_list_size(MAX_HEAD_SIZE as u32)
             .max_concurrent_reset_streams(MAX_STREAMS as usize)
             .max_local_error_reset_streams(None)
@@ -69,12 +71,16 @@ impl Link {
         })
         .await?;
         let (shared, (keeps_driver, is_dropped)) = (Shared::new(socket), oneshot::channel());
+        let pings = connection.ping_pong().into();
         tokio::task::spawn_local(drive(connection, shared.clone(), is_dropped));
         Ok(Rc::new(Link {
             sender: sender.into(),
             shared,
             proxy: proxy.clone(),
             streams: Cell::new(0),
+            pings,
+            was_pinged: Cell::new(false),
+            census,
             _keeps_driver: keeps_driver,
         }))
     }
@@ -88,17 +94,26 @@ impl Link {
         self.streams.get() < self.sender.borrow().current_max_send_streams() && self.readiness().is_ready()
     }
 
+    /// Passes a caller's PING on, and returns whether it did. gRPC's servers hang up on PINGs that follow no data of
+    /// theirs, so one is left out if it only follows data that a fault had kept back.
+    pub fn ping(&self, follows_data: bool) -> bool {
+        let (read, _) = self.shared.socket.take_traffic();
+        let is_news = !self.was_pinged.replace(true) || read > 0 || !follows_data;
+        is_news && self.pings.borrow_mut().as_mut().is_some_and(|pings| pings.send_ping(Ping::opaque()).is_ok())
+    }
+
+    /// Also resolves if the connection ends.
+    pub fn poll_pong(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let answered = self.pings.borrow_mut().as_mut().map_or(Poll::Ready(()), |pings| pings.poll_pong(cx).map(drop));
+        answered.map(|()| _ = self.shared.socket.take_traffic())
+    }
+
     fn readiness(&self) -> Poll<Result<(), h2::Error>> {
         self.sender.borrow_mut().poll_ready(&mut Context::from_waker(Waker::noop()))
     }
 
     /// Not `async`, so that the future does not hold the request's head.
-    pub fn send(
-        self: Rc<Self>,
-        request: Request<()>,
-        body: Body,
-        interim: Interim<'_>,
-    ) -> impl Future<Output = Result<Response<Body>, Break>> {
+    pub fn send(self: Rc<Self>, request: Request<()>, body: Body, interim: Interim<'_>) -> impl Future<Output = Sent> {
         self.streams.update(|streams| streams + 1);
         let is_end = body.is_end();
         let sent = self.sender.borrow_mut().send_request(request, is_end);
@@ -111,27 +126,41 @@ impl Link {
             reply
         });
         async move {
-            let mut reply = reply.map_err(|error| stream.explain(&error))?;
+            let mut reply = match reply {
+                Ok(reply) => reply,
+                Err(error) if error.is_io() || error.is_go_away() => return Sent::NotTaken(stream.explain(&error)),
+                Err(error) => return Sent::Yes(Err(stream.explain(&error))),
+            };
             let replied = poll_fn(|cx| {
                 while let Poll::Ready(Some(Ok(response))) = reply.poll_informational(cx) {
                     interim(response);
                 }
                 Pin::new(&mut reply).poll(cx)
             });
-            let (head, received) = replied.await.map_err(|error| stream.explain(&error))?.into_parts();
+            let (head, received) = match replied.await {
+                Ok(response) => response.into_parts(),
+                Err(error) if is_turned_away(&error) => return Sent::NotTaken(stream.explain(&error)),
+                Err(error) => return Sent::Yes(Err(stream.explain(&error))),
+            };
             let shared = stream.link.shared.clone();
             let body = body::receive(received, &head.headers, &shared, move |error| stream.explain(&error));
-            Ok(Response::from_parts(head, body))
+            Sent::Yes(Ok(Response::from_parts(head, body)))
         }
     }
 }
 
 async fn drive(mut connection: Connection<Socket, Bytes>, shared: Rc<Shared>, is_dropped: oneshot::Receiver<()>) {
     let work = poll_fn(|cx| {
-        shared.before_poll(cx.waker()).inspect(|window| connection.set_target_window_size(*window));
-        let polled = Pin::new(&mut connection).poll(cx);
-        shared.after_poll();
-        polled
+        shared.before_poll(cx.waker());
+        loop {
+            let polled = Pin::new(&mut connection).poll(cx);
+            shared.after_poll();
+            if polled.is_ready()
+                || !shared.window.borrow_mut().adjust(cx, |size| connection.set_initial_window_size(size).is_ok())
+            {
+                return polled;
+            }
+        }
     });
     let closing = async {
         let _ = is_dropped.await;
@@ -151,18 +180,33 @@ async fn upload(mut body: Body, mut sending: SendStream<Bytes>, shared: Rc<Share
     }
 }
 
+/// GOAWAY fails only the streams that the upstream has not begun.
+fn is_turned_away(error: &h2::Error) -> bool {
+    error.is_remote() && error.is_go_away()
+}
+
 impl Stream {
     fn explain(&self, error: &h2::Error) -> Break {
         let reset = |code| Break {
             ending: Ending::Reset { scope: Scope::Stream, code },
             blame: Blame::Upstream("upstream_closed"),
         };
-        let Link { proxy, shared, .. } = &*self.link;
+        let Link { proxy, shared, census, .. } = &*self.link;
         match self.broken.take() {
             Some(broken) => *broken,
-            None if error.is_io() => upstream::loss(proxy, &shared.socket, Scope::Connection),
-            // GOAWAY fails only the streams that the upstream has not begun, which are safe to send again.
-            None if error.is_remote() && error.is_go_away() => reset(Some(Reason::REFUSED_STREAM)),
+            // The caller's connection shares the fate of this one, unless it has calls on another.
+            None if error.is_io() && Rc::strong_count(census) <= 2 => {
+                upstream::loss(proxy, &shared.socket, Scope::Connection)
+            }
+            None if error.is_io() => {
+                let reply = Reply::plain(
+                    StatusCode::BAD_GATEWAY,
+                    Some(grpc::UNAVAILABLE),
+                    "the upstream closed its connection",
+                );
+                Break { ending: Ending::Respond(reply), blame: Blame::Upstream("upstream_closed") }
+            }
+            None if is_turned_away(error) => reset(Some(Reason::REFUSED_STREAM)),
             None if error.is_remote() => reset(error.reason()),
             None => {
                 upstream::failure(proxy, "upstream_protocol", format_args!("HTTP/2 with the upstream failed: {error}"))

@@ -2,8 +2,10 @@
 
 mod body;
 mod client;
+mod frames;
 mod server;
 mod shared;
+mod window;
 
 pub use client::Link;
 pub use server::serve;

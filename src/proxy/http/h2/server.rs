@@ -16,20 +16,22 @@ use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
 use tokio::io::AsyncWriteExt;
 
-use super::shared::{BASE_WINDOW, Shared};
-use super::{DATA_FRAME_BUDGET, MAX_STREAMS, body};
+use super::frames::Frames;
+use super::shared::Shared;
+use super::{DATA_FRAME_BUDGET, Link, MAX_STREAMS, body, window};
 use crate::fault::{Blame, Body, Break, Ending, Hold, Scope, Source};
-use crate::net::{End, Socket};
+use crate::net::End;
+use crate::proxy::caller::Caller;
 use crate::proxy::connection;
 use crate::proxy::exchange::outcome_of;
 use crate::proxy::http::answer::{Answer, answer};
 use crate::proxy::http::upstreams::Upstreams;
 use crate::proxy::http::{GARBAGE, MAX_HEAD_SIZE, translate};
 
-/// What a held upload can make us keep.
-const STREAM_WINDOW: u32 = 128 << 10;
-
-struct Session {
+struct Session<'a> {
+    frames: &'a Frames,
+    /// The upstream connections that have been passed the caller's PING, and have yet to answer.
+    pinged: RefCell<Option<Vec<Rc<Link>>>>,
     shared: Rc<Shared>,
     upstreams: Rc<Upstreams>,
     /// A break that takes the whole connection.
@@ -37,18 +39,22 @@ struct Session {
 }
 
 pub async fn serve(connection::Connection { caller, socket }: &connection::Connection) -> End {
+    let frames = &Frames::new(socket.clone());
     let handshake = Builder::new()
-        .initial_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(BASE_WINDOW)
+        .initial_connection_window_size(window::CONNECTION)
         .max_header_list_size(MAX_HEAD_SIZE as u32)
         .max_concurrent_streams(MAX_STREAMS)
         .max_concurrent_reset_streams(MAX_STREAMS as usize)
         .max_pending_accept_reset_streams(MAX_STREAMS as usize)
         .max_local_error_reset_streams(None)
         .data_frame_budget(DATA_FRAME_BUDGET)
-        .handshake(socket.clone());
-    let Ok(mut connection) = Box::pin(handshake).await else { return End::Fin };
+        .handshake(frames);
+    let Ok(mut connection) = Box::pin(handshake).await.inspect_err(|error| report(caller, error)) else {
+        return End::Fin;
+    };
     let session = Session {
+        frames,
+        pinged: RefCell::default(),
         shared: Shared::new(socket.clone()),
         upstreams: Upstreams::new(caller, true),
         fatal: Cell::default(),
@@ -64,6 +70,12 @@ pub async fn serve(connection::Connection { caller, socket }: &connection::Conne
     fatal.ending.end()
 }
 
+fn report(caller: &Caller, error: &h2::Error) {
+    if error.is_library() {
+        caller.proxy.report("malformed_request", format_args!("the caller {} broke HTTP/2: {error}", caller.peer));
+    }
+}
+
 fn goaway_for(fatal: &Break) -> Option<Reason> {
     match (&fatal.ending, &fatal.blame) {
         (Ending::Reset { code, .. }, _) => *code,
@@ -72,9 +84,9 @@ fn goaway_for(fatal: &Break) -> Option<Reason> {
     }
 }
 
-impl Session {
+impl Session<'_> {
     /// Returns the break that ended the connection, if one did.
-    async fn run(&self, connection: &mut Connection<Socket, Bytes>) -> Option<Break> {
+    async fn run(&self, connection: &mut Connection<&Frames, Bytes>) -> Option<Break> {
         let caller = &self.upstreams.caller;
         let (mut streams, mut is_silent, mut is_closing) = (FuturesUnordered::new(), false, false);
         poll_fn(|cx| {
@@ -102,7 +114,10 @@ impl Session {
                 }
                 // The bytes that came before a hang must still go out.
                 is_silent = self.shared.after_poll() && is_hung;
-                if streams.len() == before && !is_silent {
+                let has_news =
+                    self.shared.window.borrow_mut().adjust(cx, |size| connection.set_initial_window_size(size).is_ok())
+                        | (self.frames.holds_pongs() && self.poll_pongs(cx).is_ready());
+                if streams.len() == before && !is_silent && !has_news {
                     return Poll::Pending;
                 }
             }
@@ -110,27 +125,42 @@ impl Session {
         .await
     }
 
+    /// A PING is answered once the upstream has answered one, so that the caller's keepalive finds a frozen upstream.
+    fn poll_pongs(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let mut pinged = self.pinged.borrow_mut();
+        if pinged.is_none() {
+            *pinged = self.upstreams.ping(self.frames.has_sent_data.take());
+        }
+        pinged.iter_mut().for_each(|links| links.retain(|link| link.poll_pong(cx).is_pending()));
+        pinged.take_if(|links| links.is_empty()).map_or(Poll::Pending, |_| Poll::Ready(self.frames.release_pongs()))
+    }
+
     /// Ready once the connection has ended.
     fn accept_all(
         &self,
-        connection: &mut Connection<Socket, Bytes>,
+        connection: &mut Connection<&Frames, Bytes>,
         cx: &mut Context<'_>,
         mut start: impl FnMut(Request<RecvStream>, SendResponse<Bytes>),
     ) -> Poll<()> {
-        self.shared.before_poll(cx.waker()).inspect(|window| connection.set_target_window_size(*window));
-        loop {
-            match std::task::ready!(connection.poll_accept(cx)) {
-                Some(Ok((request, responder))) => start(request, responder),
-                Some(Err(error)) if error.is_library() => {
-                    let caller = &self.upstreams.caller;
-                    caller
-                        .proxy
-                        .report("malformed_request", format_args!("the caller {} broke HTTP/2: {error}", caller.peer));
-                    return Poll::Ready(());
-                }
-                _ => return Poll::Ready(()),
-            }
+        let caller = &self.upstreams.caller;
+        self.shared.before_poll(cx.waker());
+        while let Poll::Ready(accepted) = connection.poll_accept(cx) {
+            let Some(Ok((request, responder))) =
+                accepted.map(|accepted| accepted.inspect_err(|error| report(caller, error)))
+            else {
+                return Poll::Ready(());
+            };
+            start(request, responder);
         }
+        while self.frames.refusals.get() > 0 {
+            self.frames.refusals.update(|count| count - 1);
+            let why = "a target with a `<`, a `>`, a backtick or a `\"` must be percent-encoded over HTTP/2";
+            caller.proxy.report(
+                "malformed_request",
+                format_args!("the caller {} sent a malformed request; for one thing, {why}", caller.peer),
+            );
+        }
+        Poll::Pending
     }
 
     fn receive(
@@ -172,7 +202,16 @@ impl Session {
         let broken = match started {
             Ok(body) => {
                 let (mut answer, mut stream) = body?;
-                body::send(&mut answer, &mut stream, &self.shared).await?
+                let (exchange, mut sending) =
+                    (answer.exchange(), pin!(body::send(&mut answer, &mut stream, &self.shared)));
+                // The body is left alone while the caller does not read, so a timeout guard could not end it.
+                let sent = poll_fn(|cx| match sending.as_mut().poll(cx) {
+                    Poll::Pending if !exchange.is_settled() || self.shared.socket.is_write_blocked() => {
+                        exchange.poll_deadline(cx).map(Some)
+                    }
+                    polled => polled,
+                });
+                sent.await?
             }
             Err(broken) => broken,
         };
@@ -183,7 +222,10 @@ impl Session {
                 // Dropping the stream would reset it, ahead of the connection's own end.
                 pending().await
             }
-            Ending::Reset { code: Some(reason), .. } => responder.borrow_mut().send_reset(reason),
+            Ending::Reset { code: Some(reason), .. } => {
+                self.frames.refusals.update(|count| count - i32::from(reason == Reason::PROTOCOL_ERROR));
+                responder.borrow_mut().send_reset(reason);
+            }
             _ => responder.borrow_mut().send_reset(Reason::INTERNAL_ERROR),
         }
         Some(())
@@ -195,6 +237,10 @@ fn send_head(response: Response<Answer>, responder: &mut SendResponse<Bytes>) ->
     let (mut head, answer) = response.into_parts();
     if std::mem::replace(&mut head.version, Version::HTTP_2) != Version::HTTP_2 {
         translate::strip_connection_headers(&mut head.headers);
+    }
+    if head.status == StatusCode::NO_CONTENT {
+        // HTTP/1 ignores a length here, but HTTP/2 takes it for a missing body.
+        head.headers.remove(CONTENT_LENGTH);
     }
     let is_end = answer.is_end();
     let stream = responder.send_response(Response::from_parts(head, ()), is_end).ok()?;

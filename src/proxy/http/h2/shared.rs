@@ -5,18 +5,13 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
+use super::window::Window;
 use crate::net::Socket;
-
-/// The connection's receive window, before what held streams have parked.
-pub const BASE_WINDOW: u32 = 4 << 20;
-const MAX_WINDOW: usize = i32::MAX as usize;
 
 pub struct Shared {
     pub socket: Socket,
     driver: RefCell<Waker>,
-    /// Bytes that held streams have received. The window grows by as much, so that they do not block the others.
-    parked: Cell<usize>,
-    window_is_stale: Cell<bool>,
+    pub window: RefCell<Window>,
     flushes: Cell<u64>,
     awaiting_flush: RefCell<Vec<Waker>>,
 }
@@ -26,17 +21,16 @@ impl Shared {
         Rc::new(Shared {
             socket,
             driver: RefCell::new(Waker::noop().clone()),
-            parked: Cell::default(),
-            window_is_stale: Cell::default(),
+            window: Window::new().into(),
             flushes: Cell::default(),
             awaiting_flush: RefCell::default(),
         })
     }
 
-    pub fn change_parked(&self, before: usize, after: usize) {
-        if before != after {
-            self.parked.update(|parked| parked + after - before);
-            self.window_is_stale.set(true);
+    /// A large transfer is being passed on as it arrives.
+    pub fn note_flow(&self) {
+        let mut window = self.window.borrow_mut();
+        if !std::mem::replace(&mut window.has_flowed, true) && !window.is_wide() {
             self.driver.borrow().wake_by_ref();
         }
     }
@@ -55,10 +49,9 @@ impl Shared {
         .await;
     }
 
-    /// The driver is about to poll the connection. Returns the receive window, if that has to change.
-    pub fn before_poll(&self, driver: &Waker) -> Option<u32> {
+    /// The driver is about to poll the connection.
+    pub fn before_poll(&self, driver: &Waker) {
         self.driver.borrow_mut().clone_from(driver);
-        self.window_is_stale.take().then(|| (BASE_WINDOW as usize + self.parked.get()).min(MAX_WINDOW) as u32)
     }
 
     /// Returns whether the poll wrote all that was queued.

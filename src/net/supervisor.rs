@@ -1,0 +1,85 @@
+//! A small process between tarpit and a program that tarpit starts. It adopts whatever that program leaves behind,
+//! and ends all of it when tarpit is gone, even if tarpit was killed outright.
+//!
+//! The two share a socket. tarpit writes the numbers of signals. The supervisor writes the error of the start or
+//! zero, and later the program's exit status.
+
+use std::ffi::OsString;
+use std::io::{self, Read, Write};
+use std::os::fd::FromRawFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
+
+use super::sys;
+
+/// The first argument, which makes the tarpit program act as a supervisor.
+pub const COMMAND: &str = "__supervise";
+/// The variable that has the number of the shared socket.
+pub(super) const CHANNEL: &str = "TARPIT_SUPERVISOR_CHANNEL";
+/// Between SIGTERM and SIGKILL, once tarpit is gone.
+const GRACE: Duration = Duration::from_secs(3);
+
+pub fn supervise(mut words: impl Iterator<Item = OsString>) -> io::Result<ExitCode> {
+    let number = std::env::var(CHANNEL).ok().and_then(|number| number.parse().ok()).filter(|number| *number > 2);
+    // SAFETY: tarpit passed this descriptor on for this purpose, and nothing else in this process knows it.
+    let mut channel = unsafe { UnixStream::from_raw_fd(number.ok_or(io::ErrorKind::InvalidInput)?) };
+    fcntl_setfd(&channel, FdFlags::CLOEXEC)?;
+    sys::adopt_orphans()?;
+    outlive_signals_to_the_group();
+    let started = Command::new(words.next().unwrap_or_default()).args(words).env_remove(CHANNEL).spawn();
+    let _ = channel
+        .write_all(&[started.as_ref().err().map_or(0, |error| error.raw_os_error().unwrap_or(libc::EINVAL) as u8)]);
+    let Ok(program) = started.map(|program| Pid::from_child(&program)) else { return Ok(ExitCode::FAILURE) };
+    let signals = channel.try_clone()?;
+    std::thread::Builder::new().spawn(move || pass_on_signals(signals, program))?;
+    loop {
+        match wait(WaitOptions::empty()) {
+            Ok(Some((ended, status))) if ended == program => {
+                let status = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                let _ = channel.write_all(&[status.unwrap_or(1) as u8]);
+            }
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(_no_child_is_left) => return Ok(ExitCode::SUCCESS),
+        }
+    }
+}
+
+/// A signal that is caught has its usual effect again in the program. One that was ignored stays so, as under `nohup`.
+fn outlive_signals_to_the_group() {
+    extern "C" fn do_nothing(_: libc::c_int) {}
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT] {
+        // SAFETY: the handler does nothing, so it may run at any moment.
+        unsafe {
+            if libc::signal(signal, libc::SIG_IGN) != libc::SIG_IGN {
+                libc::signal(signal, do_nothing as *const () as libc::sighandler_t);
+            }
+        }
+    }
+}
+
+fn pass_on_signals(mut channel: UnixStream, program: Pid) {
+    let signal_all = |signal| {
+        let all = if cfg!(target_os = "linux") { sys::descendants() } else { vec![program] };
+        all.into_iter().for_each(|process| _ = kill_process(process, signal));
+    };
+    let mut number = [0];
+    loop {
+        match channel.read_exact(&mut number).ok().and_then(|()| Signal::from_named_raw(number[0].into())) {
+            Some(Signal::KILL) => break,
+            Some(signal) => signal_all(signal),
+            None => {
+                signal_all(Signal::TERM);
+                break std::thread::sleep(GRACE);
+            }
+        }
+    }
+    // Until the main thread finds no child left, since one may have forked meanwhile.
+    loop {
+        signal_all(Signal::KILL);
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
