@@ -360,16 +360,22 @@ async fn held_answers_that_fill_the_buffer_block_no_other_stream() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_large_transfer_gets_a_window_that_covers_a_long_round_trip() {
+async fn a_large_download_gets_a_wide_window_and_padding_is_granted_back() {
     let origin = Origin::manual();
     let tarpit = Tarpit::before(&format!("h2c://{}", origin.address), &[]);
     let mut caller = tarpit.connect();
     caller.ask("/");
     let mut server = Frames::accept(&origin);
-    let sets_window = |payload: &[u8]| payload.chunks(6).any(|setting| setting == [0, 4, 1, 0, 0, 0]);
-    server.send(4, 1, 0, b"");
-
-    while !sets_window(&server.next(4).1) {}
+    assert!(server.next(4).1.chunks(6).any(|setting| setting == [0, 4, 0, 0, 255, 255]));
+    server.next(Frames::HEADERS);
+    assert_eq!(server.next(8), (1, ((16 << 20) - 65_535_u32).to_be_bytes().to_vec()));
+    server.send(Frames::HEADERS, 4, 1, b"\x88");
+    for byte in b"\0\0\x05\0\x08\0\0\0\x01\x02ok\0\0" {
+        server.0.send([*byte]);
+    }
+    assert_eq!(server.next(8), (1, vec![0, 0, 0, 3]));
+    caller.head();
+    caller.expect("2\r\nok\r\n");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -1,12 +1,14 @@
 """TLS on either side, with keys from openssl, and curl and nginx as the peers."""
 
 import shutil
+import socket
+import ssl
 
 import pytest
 
 from certificates import EC, Authority, self_signed
 from servers import HELLO, LARGE
-from support import TARPIT, Proxy, curl, replace, rule_file, run, wait_for
+from support import TARPIT, Proxy, accepts, curl, free_ports, replace, rule_file, run, wait_for
 
 UNTRUSTED = 60
 
@@ -22,6 +24,26 @@ def assert_upstream_rejected(tarpit, cause):
     assert (transfer.status, transfer.headers.get("x-tarpit-error")) == (502, "upstream_tls")
     tarpit.expect("connection_errors_total", 1, cause="upstream_tls")
     tarpit.wait_log(cause)
+
+
+def test_a_version_1_certificate_passes_unverified_and_is_named_otherwise(proxy, spawn, tmp_path):
+    key, cert, (port,) = tmp_path / "v1.key", tmp_path / "v1.pem", free_ports(1)
+    request = run("openssl", "req", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-subj", "/CN=localhost").stdout
+    run("openssl", "x509", "-req", "-key", key, "-out", cert, input=request, check=True)
+    assert "Version: 1" in run("openssl", "x509", "-in", cert, "-text").stdout
+    spawn("openssl", "s_server", "-www", "-accept", f"127.0.0.1:{port}", "-cert", cert, "-key", key)
+    wait_for(lambda: accepts(port), "openssl")
+    assert curl(proxy(f"https://127.0.0.1:{port}", upstream_tls="{ verify: false }").url()).status == 200
+    assert_upstream_rejected(proxy(f"https://127.0.0.1:{port}"), "X.509 version 1")
+
+
+def test_a_caller_that_agrees_on_http2_cannot_speak_http1(proxy, nginx):
+    tarpit, context = proxy(nginx.http, tls="auto"), ssl._create_unverified_context()
+    context.set_alpn_protocols(["h2"])
+    with context.wrap_socket(socket.create_connection(("127.0.0.1", tarpit.port), 10)) as caller:
+        caller.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert b"HTTP/1" not in caller.makefile("rb").read()
+    tarpit.expect("connection_errors_total", 1, cause="malformed_request")
 
 
 @pytest.fixture(scope="module")

@@ -55,7 +55,9 @@ pub fn request_for_http2(head: &mut Parts, upstream: &UpstreamConfig) -> Result<
     uri.authority = upstream.host.clone().or_else(|| authority(head, upstream));
     uri.path_and_query = Some(path(head));
     head.uri = Uri::from_parts(uri).unwrap_or_default();
-    head.version = Version::HTTP_2;
+    if std::mem::replace(&mut head.version, Version::HTTP_2) == Version::HTTP_2 && !head.headers.contains_key(HOST) {
+        return Ok(());
+    }
     head.headers.remove(HOST);
     let wants_trailers = lists(&head.headers, TE, "trailers");
     strip_connection_headers(&mut head.headers);
@@ -74,7 +76,7 @@ pub fn decline_http_upgrades(head: &mut Parts) {
     // With OPTIONS, TLS is a demand and not an offer (RFC 2817).
     let still_http = &["h2c", "h2", "http", "tls"][..if head.method == Method::OPTIONS { 3 } else { 4 }];
     if remove_tokens(&mut head.headers, UPGRADE, still_http) {
-        head.headers.remove("http2-settings");
+        remove_in_order(&mut head.headers, "http2-settings");
         let unused = &["http2-settings", "upgrade"][..if head.headers.contains_key(UPGRADE) { 1 } else { 2 }];
         remove_tokens(&mut head.headers, CONNECTION, unused);
     }
@@ -90,10 +92,16 @@ fn remove_tokens(headers: &mut HeaderMap, name: HeaderName, unwanted: &[&str]) -
         return false;
     }
     match HeaderValue::try_from(kept.join(", ")) {
-        Ok(kept) if !kept.is_empty() => headers.insert(name, kept),
-        _ => headers.remove(name),
-    };
+        Ok(kept) if !kept.is_empty() => drop(headers.insert(name, kept)),
+        _ => remove_in_order(headers, name.as_str()),
+    }
     true
+}
+
+/// [`HeaderMap::remove`] would move the last header into the gap.
+fn remove_in_order(headers: &mut HeaderMap, unwanted: &str) {
+    let kept = headers.iter().filter(|(name, _)| *name != unwanted);
+    *headers = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
 }
 
 /// Whether an answer's body is as the upstream meant it once its chunks are undone, so that HTTP/2 can carry it.

@@ -6,8 +6,9 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::header::EXPECT;
 use http::request::Parts;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode, Version};
 use tokio::sync::Mutex;
 
 use super::{Interim, Sent, h1, h2, redirect, translate};
@@ -109,6 +110,10 @@ impl Upstreams {
             }
             let sent = match link {
                 Link::Http2(link) => {
+                    // Many servers never say `100 Continue` over HTTP/2, and an HTTP/1 caller may wait for it for ever.
+                    if head.version == Version::HTTP_11 && head.headers.remove(EXPECT).is_some() && resends == 0 {
+                        Response::builder().status(StatusCode::CONTINUE).body(()).into_iter().for_each(interim);
+                    }
                     translate::request_for_http2(&mut head, config)?;
                     link.send(Request::from_parts(*head, ()), body, interim).await
                 }

@@ -10,7 +10,7 @@ use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 
 use super::shared::Shared;
-use super::window;
+use super::window::Window;
 use crate::fault::{Body, Break, Item, Layer, Source};
 use crate::net::buffer::Charge;
 use crate::proxy::http::translate::strip_connection_headers;
@@ -19,7 +19,7 @@ use crate::proxy::http::translate::strip_connection_headers;
 pub fn receive(
     stream: RecvStream,
     headers: &HeaderMap,
-    shared: &Rc<Shared>,
+    (shared, window): (&Rc<Shared>, Window),
     explain: impl Fn(h2::Error) -> Break + 'static,
 ) -> Body {
     if stream.is_end_stream() {
@@ -27,18 +27,8 @@ pub fn receive(
     }
     let undelivered = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
     let (parked, charge, shared) = (BytesMut::new(), Charge::default(), shared.clone());
-    shared.window.borrow_mut().streams += 1;
-    Body::new(Received {
-        stream,
-        shared,
-        undelivered,
-        parked,
-        charge,
-        flowed: 0,
-        is_unread: false,
-        failure: None,
-        explain,
-    })
+
+    Body::new(Received { stream, shared, undelivered, parked, charge, window, failure: None, explain })
 }
 
 struct Received<E> {
@@ -49,37 +39,22 @@ struct Received<E> {
     /// Taken from the stream while held, so that it counts against `--max-buffer`. The sender may not send more for it.
     parked: BytesMut,
     charge: Charge,
-    /// Bytes that were passed on without having been parked.
-    flowed: usize,
-    is_unread: bool,
+    window: Window,
     failure: Option<Box<h2::Error>>,
     explain: E,
 }
 
 impl<E> Received<E> {
-    fn set_unread(&mut self, is_unread: bool) {
-        if std::mem::replace(&mut self.is_unread, is_unread) != is_unread {
-            let unread = &mut self.shared.window.borrow_mut().unread;
-            *unread = if is_unread { *unread + 1 } else { *unread - 1 };
-        }
-    }
-
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Item, h2::Error>> {
         let mut data = std::mem::take(&mut self.parked).freeze();
         self.charge.set(0);
-        self.set_unread(false);
+        let was_held = !data.is_empty();
         while data.is_empty() {
             if let Some(failure) = self.failure.take() {
                 return Poll::Ready(Err(*failure));
             }
             match ready!(self.stream.poll_data(cx)?) {
-                Some(arrived) => {
-                    (self.flowed, data) = (self.flowed.saturating_add(arrived.len()), arrived);
-                    if self.flowed > window::USUAL / 2 {
-                        self.shared.note_flow();
-                        self.set_unread(true);
-                    }
-                }
+                Some(arrived) => data = arrived,
                 None => {
                     return self
                         .stream
@@ -91,6 +66,11 @@ impl<E> Received<E> {
         // Fails only on a closed stream, which needs no window.
         let _ = self.stream.flow_control().release_capacity(data.len());
         self.undelivered = self.undelivered.map(|left| left.saturating_sub(data.len() as u64));
+        if !self.stream.is_end_stream()
+            && let Some(more) = self.window.pass(data.len(), was_held, self.undelivered)
+        {
+            self.shared.grant(self.stream.stream_id().as_u32(), more);
+        }
         Poll::Ready(Ok(Item::Data(data)))
     }
 }
@@ -109,7 +89,6 @@ impl<E: Fn(h2::Error) -> Break> Source for Received<E> {
     }
 
     fn poll_held(&mut self, cx: &mut Context<'_>) {
-        self.set_unread(false);
         while self.failure.is_none() {
             match self.stream.poll_data(cx) {
                 Poll::Ready(Some(Ok(data))) => self.parked.extend_from_slice(&data),
@@ -118,13 +97,6 @@ impl<E: Fn(h2::Error) -> Break> Source for Received<E> {
             }
             self.charge.set(self.parked.len());
         }
-    }
-}
-
-impl<E> Drop for Received<E> {
-    fn drop(&mut self) {
-        self.set_unread(false);
-        self.shared.window.borrow_mut().streams -= 1;
     }
 }
 

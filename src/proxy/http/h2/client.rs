@@ -14,7 +14,9 @@ use h2::{Ping, PingPong, Reason, SendStream};
 use http::{Request, Response, StatusCode};
 use tokio::sync::oneshot;
 
+use super::frames::{Frames, Io, Role};
 use super::shared::Shared;
+use super::window::Window;
 use super::{DATA_FRAME_BUDGET, MAX_STREAMS, body, window};
 use crate::fault::{Blame, Body, Break, Ending, Reply, Scope, Source};
 use crate::grpc;
@@ -53,15 +55,17 @@ impl Link {
             let why = format!("the upstream does not speak HTTP/2: {error}");
             upstream::tls_failure(proxy, &socket).unwrap_or_else(|| upstream::failure(proxy, "upstream_protocol", why))
         };
+        let frames = Frames::new(socket.clone(), Role::Client);
         let handshake = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(0)
+            .initial_window_size(window::AS_H2_SEES_IT)
             .initial_connection_window_size(window::CONNECTION)
             .max_header_list_size(MAX_HEAD_SIZE as u32)
             .max_concurrent_reset_streams(MAX_STREAMS as usize)
             .max_local_error_reset_streams(None)
             .data_frame_budget(DATA_FRAME_BUDGET)
-            .handshake(socket.clone());
+            .handshake(Io(frames.clone()));
         let (sender, mut connection) = handshake.await.map_err(|error| refused(&error))?;
         poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
             Poll::Ready(Ok(())) => Poll::Ready(Err(refused(&"it closed the connection"))),
@@ -70,7 +74,7 @@ impl Link {
             Poll::Pending => Poll::Pending,
         })
         .await?;
-        let (shared, (keeps_driver, is_dropped)) = (Shared::new(socket), oneshot::channel());
+        let (shared, (keeps_driver, is_dropped)) = (Shared::new(frames), oneshot::channel());
         let pings = connection.ping_pong().into();
         tokio::task::spawn_local(drive(connection, shared.clone(), is_dropped));
         Ok(Rc::new(Link {
@@ -97,7 +101,7 @@ impl Link {
     /// Passes a caller's PING on, and returns whether it did. gRPC's servers hang up on PINGs that follow no data of
     /// theirs, so one is left out if it only follows data that a fault had kept back.
     pub fn ping(&self, follows_data: bool) -> bool {
-        let (read, _) = self.shared.socket.take_traffic();
+        let (read, _) = self.shared.frames.socket.take_traffic();
         let is_news = !self.was_pinged.replace(true) || read > 0 || !follows_data;
         is_news && self.pings.borrow_mut().as_mut().is_some_and(|pings| pings.send_ping(Ping::opaque()).is_ok())
     }
@@ -105,7 +109,7 @@ impl Link {
     /// Also resolves if the connection ends.
     pub fn poll_pong(&self, cx: &mut Context<'_>) -> Poll<()> {
         let answered = self.pings.borrow_mut().as_mut().map_or(Poll::Ready(()), |pings| pings.poll_pong(cx).map(drop));
-        answered.map(|()| _ = self.shared.socket.take_traffic())
+        answered.map(|()| _ = self.shared.frames.socket.take_traffic())
     }
 
     fn readiness(&self) -> Poll<Result<(), h2::Error>> {
@@ -118,7 +122,12 @@ impl Link {
         let is_end = body.is_end();
         let sent = self.sender.borrow_mut().send_request(request, is_end);
         let stream = Rc::new(Stream { link: self, broken: Cell::default(), upload: Cell::default() });
+        let mut window = Window::default();
         let reply = sent.map(|(reply, sending)| {
+            // A connection that is opened for one large download saves a round trip.
+            if reply.stream_id().as_u32() == 1 {
+                stream.link.shared.frames.grant_after_head(1, window.widen(None));
+            }
             if !is_end {
                 let upload = upload(body, sending, stream.link.shared.clone(), Rc::downgrade(&stream));
                 stream.upload.set(Some(tokio::task::spawn_local(upload).abort_handle()));
@@ -143,24 +152,18 @@ impl Link {
                 Err(error) => return Sent::Yes(Err(stream.explain(&error))),
             };
             let shared = stream.link.shared.clone();
-            let body = body::receive(received, &head.headers, &shared, move |error| stream.explain(&error));
+            let body = body::receive(received, &head.headers, (&shared, window), move |error| stream.explain(&error));
             Sent::Yes(Ok(Response::from_parts(head, body)))
         }
     }
 }
 
-async fn drive(mut connection: Connection<Socket, Bytes>, shared: Rc<Shared>, is_dropped: oneshot::Receiver<()>) {
+async fn drive(mut connection: Connection<Io, Bytes>, shared: Rc<Shared>, is_dropped: oneshot::Receiver<()>) {
     let work = poll_fn(|cx| {
         shared.before_poll(cx.waker());
-        loop {
-            let polled = Pin::new(&mut connection).poll(cx);
-            shared.after_poll();
-            if polled.is_ready()
-                || !shared.window.borrow_mut().adjust(cx, |size| connection.set_initial_window_size(size).is_ok())
-            {
-                return polled;
-            }
-        }
+        let polled = Pin::new(&mut connection).poll(cx);
+        shared.after_poll();
+        polled
     });
     let closing = async {
         let _ = is_dropped.await;
@@ -196,7 +199,7 @@ impl Stream {
             Some(broken) => *broken,
             // The caller's connection shares the fate of this one, unless it has calls on another.
             None if error.is_io() && Rc::strong_count(census) <= 2 => {
-                upstream::loss(proxy, &shared.socket, Scope::Connection)
+                upstream::loss(proxy, &shared.frames.socket, Scope::Connection)
             }
             None if error.is_io() => {
                 let reply = Reply::plain(

@@ -16,7 +16,7 @@ use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
 use tokio::io::AsyncWriteExt;
 
-use super::frames::Frames;
+use super::frames::{Frames, Io, Role};
 use super::shared::Shared;
 use super::{DATA_FRAME_BUDGET, Link, MAX_STREAMS, body, window};
 use crate::fault::{Blame, Body, Break, Ending, Hold, Scope, Source};
@@ -28,8 +28,7 @@ use crate::proxy::http::answer::{Answer, answer};
 use crate::proxy::http::upstreams::Upstreams;
 use crate::proxy::http::{GARBAGE, MAX_HEAD_SIZE, translate};
 
-struct Session<'a> {
-    frames: &'a Frames,
+struct Session {
     /// The upstream connections that have been passed the caller's PING, and have yet to answer.
     pinged: RefCell<Option<Vec<Rc<Link>>>>,
     shared: Rc<Shared>,
@@ -39,8 +38,9 @@ struct Session<'a> {
 }
 
 pub async fn serve(connection::Connection { caller, socket }: &connection::Connection) -> End {
-    let frames = &Frames::new(socket.clone());
+    let frames = Frames::new(socket.clone(), Role::Server);
     let handshake = Builder::new()
+        .initial_window_size(window::AS_H2_SEES_IT)
         .initial_connection_window_size(window::CONNECTION)
         .max_header_list_size(MAX_HEAD_SIZE as u32)
         .max_concurrent_streams(MAX_STREAMS)
@@ -48,14 +48,13 @@ pub async fn serve(connection::Connection { caller, socket }: &connection::Conne
         .max_pending_accept_reset_streams(MAX_STREAMS as usize)
         .max_local_error_reset_streams(None)
         .data_frame_budget(DATA_FRAME_BUDGET)
-        .handshake(frames);
+        .handshake(Io(frames.clone()));
     let Ok(mut connection) = Box::pin(handshake).await.inspect_err(|error| report(caller, error)) else {
         return End::Fin;
     };
     let session = Session {
-        frames,
         pinged: RefCell::default(),
-        shared: Shared::new(socket.clone()),
+        shared: Shared::new(frames),
         upstreams: Upstreams::new(caller, true),
         fatal: Cell::default(),
     };
@@ -84,9 +83,9 @@ fn goaway_for(fatal: &Break) -> Option<Reason> {
     }
 }
 
-impl Session<'_> {
+impl Session {
     /// Returns the break that ended the connection, if one did.
-    async fn run(&self, connection: &mut Connection<&Frames, Bytes>) -> Option<Break> {
+    async fn run(&self, connection: &mut Connection<Io, Bytes>) -> Option<Break> {
         let caller = &self.upstreams.caller;
         let (mut streams, mut is_silent, mut is_closing) = (FuturesUnordered::new(), false, false);
         poll_fn(|cx| {
@@ -100,7 +99,7 @@ impl Session<'_> {
                 }
                 let is_hung = caller.holds.worst() == Hold::Stopped(Scope::Connection);
                 if is_hung && is_silent {
-                    return self.shared.socket.poll_gone(cx).map(|_| None);
+                    return self.shared.frames.socket.poll_gone(cx).map(|_| None);
                 }
                 if caller.is_draining() && !std::mem::replace(&mut is_closing, true) {
                     connection.graceful_shutdown();
@@ -114,9 +113,7 @@ impl Session<'_> {
                 }
                 // The bytes that came before a hang must still go out.
                 is_silent = self.shared.after_poll() && is_hung;
-                let has_news =
-                    self.shared.window.borrow_mut().adjust(cx, |size| connection.set_initial_window_size(size).is_ok())
-                        | (self.frames.holds_pongs() && self.poll_pongs(cx).is_ready());
+                let has_news = self.shared.frames.holds_pongs() && self.poll_pongs(cx).is_ready();
                 if streams.len() == before && !is_silent && !has_news {
                     return Poll::Pending;
                 }
@@ -129,16 +126,18 @@ impl Session<'_> {
     fn poll_pongs(&self, cx: &mut Context<'_>) -> Poll<()> {
         let mut pinged = self.pinged.borrow_mut();
         if pinged.is_none() {
-            *pinged = self.upstreams.ping(self.frames.has_sent_data.take());
+            *pinged = self.upstreams.ping(self.shared.frames.has_sent_data.take());
         }
         pinged.iter_mut().for_each(|links| links.retain(|link| link.poll_pong(cx).is_pending()));
-        pinged.take_if(|links| links.is_empty()).map_or(Poll::Pending, |_| Poll::Ready(self.frames.release_pongs()))
+        pinged
+            .take_if(|links| links.is_empty())
+            .map_or(Poll::Pending, |_| Poll::Ready(self.shared.frames.release_pongs()))
     }
 
     /// Ready once the connection has ended.
     fn accept_all(
         &self,
-        connection: &mut Connection<&Frames, Bytes>,
+        connection: &mut Connection<Io, Bytes>,
         cx: &mut Context<'_>,
         mut start: impl FnMut(Request<RecvStream>, SendResponse<Bytes>),
     ) -> Poll<()> {
@@ -152,13 +151,13 @@ impl Session<'_> {
             };
             start(request, responder);
         }
-        while self.frames.refusals.get() > 0 {
-            self.frames.refusals.update(|count| count - 1);
-            let why = "a target with a `<`, a `>`, a backtick or a `\"` must be percent-encoded over HTTP/2";
-            caller.proxy.report(
-                "malformed_request",
-                format_args!("the caller {} sent a malformed request; for one thing, {why}", caller.peer),
-            );
+        while self.shared.frames.refusals.get() > 0 {
+            self.shared.frames.refusals.update(|count| count - 1);
+            let (peer, hint) =
+                (caller.peer, "HTTP/2 needs `<`, `>`, `\"` and backticks in a target to be percent-encoded");
+            caller
+                .proxy
+                .report("malformed_request", format_args!("the caller {peer} sent a malformed request ({hint})"));
         }
         Poll::Pending
     }
@@ -173,7 +172,7 @@ impl Session<'_> {
             ending: Ending::Reset { scope: Scope::Stream, code: Some(Reason::CANCEL) },
             blame: Blame::Caller,
         };
-        let body = body::receive(stream, &head.headers, &self.shared, left);
+        let body = body::receive(stream, &head.headers, (&self.shared, Default::default()), left);
         // One without a length may never end.
         let body =
             if !body.is_end() && head.headers.contains_key(CONTENT_LENGTH) { body.through(body::Drain) } else { body };
@@ -206,7 +205,7 @@ impl Session<'_> {
                     (answer.exchange(), pin!(body::send(&mut answer, &mut stream, &self.shared)));
                 // The body is left alone while the caller does not read, so a timeout guard could not end it.
                 let sent = poll_fn(|cx| match sending.as_mut().poll(cx) {
-                    Poll::Pending if !exchange.is_settled() || self.shared.socket.is_write_blocked() => {
+                    Poll::Pending if !exchange.is_settled() || self.shared.frames.socket.is_write_blocked() => {
                         exchange.poll_deadline(cx).map(Some)
                     }
                     polled => polled,
@@ -223,7 +222,7 @@ impl Session<'_> {
                 pending().await
             }
             Ending::Reset { code: Some(reason), .. } => {
-                self.frames.refusals.update(|count| count - i32::from(reason == Reason::PROTOCOL_ERROR));
+                self.shared.frames.refusals.update(|count| count - i32::from(reason == Reason::PROTOCOL_ERROR));
                 responder.borrow_mut().send_reset(reason);
             }
             _ => responder.borrow_mut().send_reset(Reason::INTERNAL_ERROR),

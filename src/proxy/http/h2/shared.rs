@@ -5,34 +5,31 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
-use super::window::Window;
-use crate::net::Socket;
+use super::frames::Frames;
 
 pub struct Shared {
-    pub socket: Socket,
+    pub frames: Rc<Frames>,
     driver: RefCell<Waker>,
-    pub window: RefCell<Window>,
+
     flushes: Cell<u64>,
     awaiting_flush: RefCell<Vec<Waker>>,
 }
 
 impl Shared {
-    pub fn new(socket: Socket) -> Rc<Shared> {
+    pub fn new(frames: Rc<Frames>) -> Rc<Shared> {
         Rc::new(Shared {
-            socket,
+            frames,
             driver: RefCell::new(Waker::noop().clone()),
-            window: Window::new().into(),
+
             flushes: Cell::default(),
             awaiting_flush: RefCell::default(),
         })
     }
 
-    /// A large transfer is being passed on as it arrives.
-    pub fn note_flow(&self) {
-        let mut window = self.window.borrow_mut();
-        if !std::mem::replace(&mut window.has_flowed, true) && !window.is_wide() {
-            self.driver.borrow().wake_by_ref();
-        }
+    /// Lets the peer send so many more bytes on a stream.
+    pub fn grant(&self, stream: u32, bytes: u32) {
+        self.frames.grant(stream, bytes);
+        self.driver.borrow().wake_by_ref();
     }
 
     /// Resolves when every frame queued so far is in the socket. A reset would discard those that are not.
@@ -56,7 +53,7 @@ impl Shared {
 
     /// Returns whether the poll wrote all that was queued.
     pub fn after_poll(&self) -> bool {
-        let has_flushed = !self.socket.is_write_blocked();
+        let has_flushed = !self.frames.socket.is_write_blocked();
         if has_flushed {
             self.release_waiters();
         }

@@ -1,99 +1,77 @@
-//! How much each stream of a connection may receive before it has been passed on.
+//! How much a stream may receive before it has been passed on.
 //!
-//! The connection's own window is as large as can be, so a held stream never blocks another. Memory is bounded by the
-//! streams' window: wide while a large transfer moves, since it must cover a round trip, and narrow otherwise.
+//! The connection's window is as large as can be, so a held stream never blocks another. A stream's starts small, which
+//! bounds memory, and widens for a large transfer that is moving, which needs it to cover a round trip.
 
-use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::task::Context;
 use std::time::Duration;
-
-use tokio::time::{Sleep, sleep};
 
 use crate::net::{Instant, buffer};
 
 pub const CONNECTION: u32 = i32::MAX as u32;
-/// HTTP/2's default, which a peer may use before it has seen any setting.
-pub const USUAL: usize = 65_535;
-/// Once `--max-buffer` is used up.
-const SPARING: usize = 8 << 10;
+/// HTTP/2's default.
+pub const NARROW: usize = 65_535;
 /// Enough for 3 Gbit/s at a round trip of 40 ms.
 const WIDEST: usize = 16 << 20;
-/// How long a window stays wide without use, and how long one that has shrunk waits before it grows.
-const PERIOD: Duration = Duration::from_secs(1);
+/// What h2 takes each stream's window to be. It tops that up only now and then, and must never find it overdrawn.
+pub const AS_H2_SEES_IT: u32 = 2 * WIDEST as u32;
+const MAX_UNGRANTED: usize = 1 << 20;
+/// A stream that takes longer than this to use half of a narrow window is not held back by it.
+const BRISK: Duration = Duration::from_secs(1);
 
-/// What wide windows may come to hold, over all connections.
+/// What wide windows may come to hold, over all streams.
 static RESERVED: AtomicUsize = AtomicUsize::new(0);
 
+#[derive(Default)]
 pub struct Window {
-    size: usize,
-    shrunk: Option<Instant>,
-    wide: Option<Reservation>,
-    /// A large transfer has moved since the last period began.
-    pub has_flowed: bool,
-    /// The streams that are receiving a body.
-    pub streams: usize,
-    /// Those large ones whose reader has stopped short of what has arrived. Their bytes still need the reservation.
-    pub unread: usize,
-}
-
-struct Reservation {
-    bytes: usize,
-    is_in_use: bool,
-    period: Pin<Box<Sleep>>,
+    /// Beyond [`NARROW`].
+    reserved: usize,
+    /// Passed on since the sender was last granted more, and since when.
+    ungranted: usize,
+    since: Option<Instant>,
+    was_held: bool,
 }
 
 impl Window {
-    pub fn new() -> Window {
-        // While there is plenty of room it starts wide, which saves a large transfer one round trip.
-        let has_flowed = RESERVED.load(Relaxed) < buffer::limit() / 8;
-        Window { size: USUAL, shrunk: None, wide: None, has_flowed, streams: 0, unread: 0 }
+    /// Notes bytes that were passed on. Returns how many more the sender is to be granted now, if any.
+    pub fn pass(&mut self, bytes: usize, was_held: bool, still_to_come: Option<u64>) -> Option<u32> {
+        (self.ungranted, self.was_held) = (self.ungranted + bytes, self.was_held || was_held);
+        let since = *self.since.get_or_insert_with(Instant::now);
+        if self.ungranted < ((NARROW + self.reserved) / 2).min(MAX_UNGRANTED) {
+            return None;
+        }
+        let wider = if self.was_held || since.elapsed() > BRISK { 0 } else { self.widen(still_to_come) };
+        (self.since, self.was_held) = (None, false);
+        Some(std::mem::take(&mut self.ungranted) as u32 + wider)
     }
 
-    pub fn is_wide(&self) -> bool {
-        self.wide.is_some()
-    }
-
-    /// Gives `announce` the new size, if it has to change. Returns whether that was accepted.
-    pub fn adjust(&mut self, cx: &mut Context<'_>, announce: impl FnOnce(u32) -> bool) -> bool {
-        self.reserve(cx);
-        let wanted = match &self.wide {
-            _ if !buffer::has_room() => SPARING,
-            // In steps of four, so that it does not change with every stream.
-            Some(wide) if wide.is_in_use => (wide.bytes >> (self.streams.max(1).ilog(4) * 2)).max(USUAL),
-            _ => USUAL,
-        };
-        let is_due = wanted < self.size || (wanted > self.size && self.shrunk.is_none_or(|at| at.elapsed() > PERIOD));
-        let is_changed = is_due && announce(wanted as u32);
-        if is_changed {
-            // One that has only fallen out of use may widen again at once.
-            let is_crowded =
-                wanted < self.size && (wanted == SPARING || self.wide.as_ref().is_some_and(|wide| wide.is_in_use));
-            (self.size, self.shrunk) = (wanted, is_crowded.then(Instant::now));
-        }
-        is_changed
-    }
-
-    fn reserve(&mut self, cx: &mut Context<'_>) {
-        if self.wide.is_none() && std::mem::take(&mut self.has_flowed) {
-            // Each takes half of what is left of half the buffer, so that later transfers get some too.
-            let bytes = ((buffer::limit() / 2).saturating_sub(RESERVED.load(Relaxed)) / 2).min(WIDEST);
-            RESERVED.fetch_add(bytes, Relaxed);
-            self.wide = Some(Reservation { bytes, is_in_use: true, period: Box::pin(sleep(PERIOD)) });
-        }
-        let Some(wide) = &mut self.wide else { return };
-        wide.is_in_use |= self.has_flowed;
-        while wide.period.as_mut().poll(cx).is_ready() {
-            wide.is_in_use = std::mem::take(&mut self.has_flowed);
-            wide.period.as_mut().reset(Instant::now() + PERIOD);
-        }
-
-        self.wide.take_if(|wide| !wide.is_in_use && self.unread == 0);
+    /// Returns by how much. All windows together take up to half of `--max-buffer`, and each leaves room for others.
+    pub fn widen(&mut self, still_to_come: Option<u64>) -> u32 {
+        let free = (buffer::limit() / 2).saturating_sub(RESERVED.load(Relaxed));
+        let useful = still_to_come.map_or(WIDEST, |bytes| bytes.min(WIDEST as u64) as usize).saturating_sub(NARROW);
+        let more = useful.min((free + self.reserved) / 4).saturating_sub(self.reserved);
+        RESERVED.fetch_add(more, Relaxed);
+        self.reserved += more;
+        more as u32
     }
 }
 
-impl Drop for Reservation {
+impl Drop for Window {
     fn drop(&mut self) {
-        RESERVED.fetch_sub(self.bytes, Relaxed);
+        if self.reserved > 0 {
+            RESERVED.fetch_sub(self.reserved, Relaxed);
+        }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_brisk_transfer_that_nothing_holds_gets_a_wide_window() {
+    let half = NARROW / 2;
+    assert_eq!(Window::default().pass(half, false, None), Some((half + WIDEST - NARROW) as u32));
+    assert_eq!(Window::default().pass(half, false, Some(100_000)), Some((half + 100_000 - NARROW) as u32));
+    assert_eq!(Window::default().pass(half, true, None), Some(half as u32));
+    let mut slow = Window::default();
+    assert_eq!(slow.pass(1, false, None), None);
+    tokio::time::advance(BRISK * 2).await;
+    assert_eq!(slow.pass(half, false, None), Some(half as u32 + 1));
 }
