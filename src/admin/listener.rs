@@ -74,6 +74,7 @@ impl Admin {
         let service = service_fn(|request| async {
             let answer = self.answer(request, peer, &access, &idle_since).await;
             idle_since.set(Some(Instant::now()));
+            net::memory::release_when_quiet();
             Ok::<_, Infallible>(answer)
         });
         let mut builder = Builder::new();

@@ -1,8 +1,6 @@
 //! Every metric's name, labels and help text.
 
-use std::collections::{BTreeSet, HashMap};
-
-use prometheus::core::{Collector, MetricVec, MetricVecBuilder};
+use prometheus::core::Collector;
 use prometheus::{
     CounterVec, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
     Result,
@@ -119,36 +117,6 @@ impl Families {
             families.reloads.with_label_values(&[result]);
         }
         Ok(families)
-    }
-
-    pub fn forget_rule(&self, labels: &[String; 3]) {
-        let _ = self.faults.remove_label_values(labels);
-        let _ = self.faults_active.remove_label_values(labels);
-        let _ = self.rule_armed.remove_label_values(labels);
-    }
-
-    /// Rules' series are left, since they expire one by one.
-    pub fn forget_proxies(&self, proxies: &BTreeSet<String>) {
-        if proxies.is_empty() {
-            return;
-        }
-        let forget_in = [&self.requests, &self.guard_actions, &self.spool_deliveries, &self.bytes, &self.errors];
-        forget_in.into_iter().for_each(|family| forget(family, proxies));
-        let forget_in = [&self.request_duration, &self.upstream_duration, &self.gave_up];
-        forget_in.into_iter().for_each(|family| forget(family, proxies));
-        let forget_in = [&self.in_flight, &self.in_flight_peak, &self.connections];
-        forget_in.into_iter().for_each(|family| forget(family, proxies));
-        forget(&self.oldest, proxies);
-        forget(&self.blocked, proxies);
-    }
-}
-
-fn forget<T: MetricVecBuilder>(family: &MetricVec<T>, proxies: &BTreeSet<String>) {
-    for series in family.collect().iter().flat_map(|collected| collected.get_metric()) {
-        let labels: HashMap<_, _> = series.get_label().iter().map(|label| (label.name(), label.value())).collect();
-        if labels.get("proxy").is_some_and(|proxy| proxies.contains(*proxy)) {
-            let _ = family.remove(&labels);
-        }
     }
 }
 

@@ -17,6 +17,8 @@ const PROMPT: Duration = Duration::from_millis(100);
 pub struct Flow {
     /// With those that are long-lived on purpose.
     pub in_flight: super::Level,
+    /// So that a proxy's totals never go down.
+    pub of_expired_routes: Mutex<super::Totals>,
     born: Instant,
     waiting: AtomicU64,
     peak: AtomicU64,
@@ -56,6 +58,7 @@ impl Default for Flow {
         let (waiting, peak, arrivals, last_arrival, without_traffic, plateau) = Default::default();
         Flow {
             in_flight: Default::default(),
+            of_expired_routes: Mutex::default(),
             born: Instant::now(),
             waiting,
             peak,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use prometheus::{IntCounter, IntCounterVec, IntGauge};
 
-use super::families::Families;
+use super::series::Series;
 
 const ERROR_CAUSES: [&str; 11] = [
     "upstream_refused",
@@ -22,8 +22,7 @@ const ERROR_CAUSES: [&str; 11] = [
 ];
 
 pub struct ProxyMeter {
-    name: String,
-    families: Arc<Families>,
+    series: Arc<Series>,
     pub connections: IntGauge,
     pub request_bytes: IntCounter,
     pub response_bytes: IntCounter,
@@ -38,20 +37,22 @@ pub struct RuleMeter {
     pub fired: IntCounter,
     pub active: IntGauge,
     pub(super) armed: IntGauge,
+    _series: Series,
 }
 
 pub struct GuardMeter {
     actions: Vec<(&'static str, IntCounter)>,
     /// Its own actions alone. Guards of one name share their series.
     own: AtomicU64,
+    _series: Arc<Series>,
 }
 
 impl GuardMeter {
-    pub(super) fn new(family: &IntCounterVec, proxy: &str, guard: &str, actions: &[&'static str]) -> GuardMeter {
-        let counter = |action| family.with_label_values(&[proxy, guard, action]);
+    pub(super) fn new(series: Arc<Series>, family: &IntCounterVec, actions: &[&'static str]) -> GuardMeter {
         GuardMeter {
-            actions: actions.iter().map(|&action| (action, counter(action))).collect(),
+            actions: actions.iter().map(|&action| (action, series.get(family, &[action]))).collect(),
             own: AtomicU64::new(0),
+            _series: series,
         }
     }
 
@@ -71,33 +72,33 @@ impl GuardMeter {
 }
 
 impl RuleMeter {
-    pub(super) fn new(families: &Families, labels: &[String; 3]) -> RuleMeter {
+    pub(super) fn new(series: Series) -> RuleMeter {
         RuleMeter {
-            fired: families.faults.with_label_values(labels),
-            active: families.faults_active.with_label_values(labels),
-            armed: families.rule_armed.with_label_values(labels),
+            fired: series.get(&series.families.faults, &[]),
+            active: series.get(&series.families.faults_active, &[]),
+            armed: series.get(&series.families.rule_armed, &[]),
+            _series: series,
         }
     }
 }
 
 impl ProxyMeter {
-    pub(super) fn new(families: &Arc<Families>, name: &str) -> ProxyMeter {
+    pub(super) fn new(series: Arc<Series>) -> ProxyMeter {
+        let families = &series.families;
         // A counter that appears with its first event hides that event from `rate()`.
-        ERROR_CAUSES.iter().for_each(|cause| drop(families.errors.with_label_values(&[name, cause])));
+        ERROR_CAUSES.iter().for_each(|cause| drop(series.get(&families.errors, &[cause])));
         ProxyMeter {
-            name: name.to_owned(),
-            families: families.clone(),
-
             timed_out_slow: AtomicU64::new(0),
             abandoned_slow: AtomicU64::new(0),
-            connections: families.connections.with_label_values(&[name]),
-            request_bytes: families.bytes.with_label_values(&[name, "request"]),
-            response_bytes: families.bytes.with_label_values(&[name, "response"]),
+            connections: series.get(&families.connections, &[]),
+            request_bytes: series.get(&families.bytes, &["request"]),
+            response_bytes: series.get(&families.bytes, &["response"]),
+            series,
         }
     }
 
     /// Counts a failure that no rule asked for.
     pub fn count_error(&self, cause: &'static str) {
-        self.families.errors.with_label_values(&[self.name.as_str(), cause]).inc();
+        self.series.get(&self.series.families.errors, &[cause]).inc();
     }
 }

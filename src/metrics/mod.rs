@@ -3,14 +3,15 @@
 //! Label values come from configuration or fixed sets, never from traffic, and handles are resolved when rules load.
 
 mod evidence;
+mod expiring;
 mod families;
 mod flow;
-mod kept;
 mod level;
 mod meters;
 mod peak;
 mod record;
 mod route;
+mod series;
 mod times;
 
 use std::collections::BTreeMap;
@@ -19,10 +20,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 pub use evidence::{Evidence, STUCK_AFTER};
+use expiring::ExpiringMap;
 pub use families::DURATION_BUCKETS;
 use families::Families;
 pub use flow::Plateau;
-use kept::Kept;
 pub use level::Level;
 pub use meters::{GuardMeter, ProxyMeter, RuleMeter};
 use parking_lot::Mutex;
@@ -30,27 +31,28 @@ use prometheus::core::Collector;
 use prometheus::{Histogram, TextEncoder};
 pub use record::{Cause, Code, History, Outcome, Record, Silence};
 pub use route::RouteMeter;
+use series::Series;
 pub use times::Times;
 
 use crate::net::{Instant, buffer};
 
 /// A call that no fault holds is stuck only if it has also taken this many times as long as the median.
 const SLOWER_THAN_USUAL: u32 = 5;
-const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+/// How many removed ones are still reported. A route takes 8 KB of a scrape, and a rule or guard about 300 bytes.
+const MAX_REMOVED_ROUTES: usize = 100;
+const MAX_REMOVED_RULES: usize = 1_000;
 
 pub struct Metrics {
     families: Arc<Families>,
     workers: usize,
-    proxies: Mutex<Kept<String, Routes>>,
-    /// By proxy, rule and fault.
-    rules: Mutex<Kept<[String; 3], Arc<RuleMeter>>>,
-    next_sweep: Mutex<Instant>,
+    proxies: Mutex<ExpiringMap<Series>>,
+    routes: Mutex<ExpiringMap<RouteMeter>>,
+    rules: Mutex<ExpiringMap<RuleMeter>>,
+    guards: Mutex<ExpiringMap<Series>>,
     /// So that one scrape never sees another's half-done work. No change waits for it.
     scraping: Mutex<()>,
     refused_reloads: AtomicU64,
 }
-
-type Routes = BTreeMap<String, Arc<RouteMeter>>;
 
 /// What only the owner of the rules and guards knows, at the time of a scrape.
 #[derive(Default)]
@@ -63,7 +65,7 @@ pub struct InForce<'a> {
 }
 
 /// A proxy's exchanges, over all its routes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Totals {
     pub in_flight: u64,
     /// Those that have been for over a second, and not on purpose.
@@ -81,45 +83,39 @@ pub struct Totals {
 
 impl Metrics {
     pub fn new(workers: usize) -> prometheus::Result<Metrics> {
-        let (proxies, rules) = (Mutex::new(Kept::new()), Mutex::new(Kept::new()));
-        let (families, next_sweep) = (Arc::new(Families::new()?), Mutex::new(Instant::now()));
         Ok(Metrics {
-            families,
+            families: Arc::new(Families::new()?),
             workers,
-            proxies,
-            rules,
-            next_sweep,
+            proxies: ExpiringMap::new(MAX_REMOVED_ROUTES).into(),
+            routes: ExpiringMap::new(MAX_REMOVED_ROUTES).into(),
+            rules: ExpiringMap::new(MAX_REMOVED_RULES).into(),
+            guards: ExpiringMap::new(MAX_REMOVED_RULES).into(),
             scraping: Mutex::default(),
             refused_reloads: 0.into(),
         })
     }
 
     pub fn proxy(&self, name: &str) -> ProxyMeter {
-        self.proxies.lock().take_up(name.to_owned(), |_| Routes::new());
-        self.sweep();
-        ProxyMeter::new(&self.families, name)
+        ProxyMeter::new(self.series(&self.proxies, &[name]))
     }
 
     pub fn route(&self, proxy: &str, route: &str) -> Arc<RouteMeter> {
-        let mut proxies = self.proxies.lock();
-        let routes = proxies.take_up(proxy.to_owned(), |_| Routes::new());
-        let flow = routes.values().next().map(|sibling| sibling.flow.clone()).unwrap_or_default();
-        let create = || RouteMeter::new(self.families.clone(), [proxy, route].map(str::to_owned), self.workers, flow);
-        routes.entry(route.to_owned()).or_insert_with(|| create().into()).clone()
+        let (mut routes, labels) = (self.routes.lock(), [proxy, route]);
+        let flow = routes.of_proxy(proxy).next().map(|sibling| sibling.flow.clone()).unwrap_or_default();
+        routes.get_or_insert(&labels, || RouteMeter::new(Series::new(&self.families, &labels), self.workers, flow))
     }
 
     pub fn rule(&self, proxy: &str, rule: &str, fault: &str) -> Arc<RuleMeter> {
-        self.sweep();
-        let labels = [proxy, rule, fault].map(str::to_owned);
-        self.rules.lock().take_up(labels, |labels| RuleMeter::new(&self.families, labels).into()).clone()
+        let labels = [proxy, rule, fault];
+        self.rules.lock().get_or_insert(&labels, || RuleMeter::new(Series::new(&self.families, &labels)))
     }
 
     pub fn guard(&self, proxy: &str, guard: &str, actions: &[&'static str]) -> GuardMeter {
-        GuardMeter::new(&self.families.guard_actions, proxy, guard, actions)
+        GuardMeter::new(self.series(&self.guards, &[proxy, guard]), &self.families.guard_actions, actions)
     }
 
     pub fn spool(&self, proxy: &str, guard: &str, results: &[&'static str]) -> GuardMeter {
-        GuardMeter::new(&self.families.spool_deliveries, proxy, guard, results)
+        GuardMeter::new(self.series(&self.guards, &[proxy, guard]), &self.families.spool_deliveries, results)
     }
 
     /// Adds a metric of a higher layer.
@@ -147,8 +143,10 @@ impl Metrics {
     }
 
     pub fn totals(&self, proxy: &str) -> Totals {
-        let mut totals = Totals::default();
-        self.routes_of(proxy).iter().for_each(|route| route.add_to(&mut totals));
+        let routes = self.routes.lock();
+        let expired = routes.of_proxy(proxy).next().map(|route| route.flow.of_expired_routes.lock().clone());
+        let mut totals = expired.unwrap_or_default();
+        routes.of_proxy(proxy).for_each(|route| route.add_to(&mut totals));
         totals
     }
 
@@ -185,8 +183,10 @@ impl Metrics {
 
     /// Everything, in Prometheus's text format.
     pub fn scrape(&self, in_force: InForce) -> prometheus::Result<String> {
-        self.sweep();
         let _alone = self.scraping.lock();
+        [&self.proxies, &self.guards].iter().for_each(|meters| meters.lock().sweep());
+        self.routes.lock().sweep();
+        self.rules.lock().sweep();
         self.all_routes().iter().for_each(|route| route.publish());
         self.rules.lock().all().for_each(|rule| rule.armed.set(0));
         in_force.armed.iter().for_each(|rule| rule.armed.set(1));
@@ -198,40 +198,28 @@ impl Metrics {
             gauge.reset();
             in_force.spools.iter().for_each(|(labels, values)| gauge.with_label_values(labels).set(values[at]));
         }
-        self.families.buffered.set(buffer::used() as i64);
+        self.families.buffered.set(buffer::Charge::total() as i64);
         TextEncoder::new().encode_to_string(&self.families.registry.gather())
     }
 
-    /// Runs as things are added too, so that memory stays bounded where nobody scrapes.
-    fn sweep(&self) {
-        let now = Instant::now();
-        if let Some(mut next) = self.next_sweep.try_lock().filter(|next| **next <= now) {
-            *next = now + SWEEP_INTERVAL;
-            // A proxy holds a route for as long as it, or any exchange of it, lives.
-            let (mut proxies, mut rules) = (self.proxies.lock(), self.rules.lock());
-            self.families.forget_proxies(&proxies.expire(now, |routes| routes.values().any(is_shared)));
-            rules.expire(now, is_shared).iter().for_each(|labels| self.families.forget_rule(labels));
-        }
+    fn series(&self, meters: &Mutex<ExpiringMap<Series>>, labels: &[&str]) -> Arc<Series> {
+        meters.lock().get_or_insert(labels, || Series::new(&self.families, labels))
     }
 
     fn all_routes(&self) -> Vec<Arc<RouteMeter>> {
-        self.proxies.lock().all().flat_map(Routes::values).cloned().collect()
+        self.routes.lock().all().cloned().collect()
     }
 
     fn routes_of(&self, proxy: &str) -> Vec<Arc<RouteMeter>> {
-        self.proxies.lock().get(proxy).into_iter().flat_map(Routes::values).cloned().collect()
+        self.routes.lock().of_proxy(proxy).cloned().collect()
     }
-}
-
-fn is_shared<T>(meter: &Arc<T>) -> bool {
-    Arc::strong_count(meter) > 1
 }
 
 #[cfg(test)]
 mod tests {
     use tokio::time::advance;
 
-    use super::kept::RETENTION;
+    use super::expiring::RETENTION;
     use super::*;
 
     fn sample(metrics: &Metrics, series: &str) -> Option<f64> {
@@ -285,14 +273,14 @@ mod tests {
         let metrics = Metrics::new(1).unwrap();
         let [_kept, removed] = ["kept", "removed"].map(|name| {
             let route = metrics.route(name, "r");
-            metrics.proxy(name).count_error("refused");
-            metrics.guard(name, "g", &["retried"]);
+            let meters = (metrics.proxy(name), metrics.guard(name, "g", &["retried"]));
+            meters.0.count_error("refused");
             Record::open(route.clone(), 0, Silence::Waiting, Instant::now()).finish(
                 Outcome::Abandoned,
                 Code::None,
                 History::default(),
             );
-            route
+            (route, meters)
         });
         let series = |name| metrics.scrape(InForce::default()).unwrap().matches(&format!("\"{name}\"")).count();
         drop(removed);
@@ -300,6 +288,21 @@ mod tests {
         let all = series("removed");
         advance(RETENTION).await;
         assert!(all > 0 && [series("kept"), series("removed")] == [all, 0]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn churn_leaves_a_bounded_scrape_and_whole_totals() {
+        let metrics = Metrics::new(1).unwrap();
+        let _other = metrics.route("p", "other");
+        for name in (0..3_000).map(|n| format!("test_{n}")) {
+            let _meters = (metrics.proxy(&name), metrics.rule("p", &name, "hang"), metrics.guard("p", &name, &["a"]));
+            let record = Record::open(metrics.route("p", &name), 0, Silence::Waiting, Instant::now());
+            record.finish(Outcome::Forwarded, Code::None, History::default());
+            advance(Duration::from_millis(1)).await;
+        }
+        let scrape = metrics.scrape(InForce::default()).unwrap();
+        assert!(scrape.len() < 1_500_000 && scrape.contains("route=\"test_2999\"") && !scrape.contains("\"test_9\""));
+        assert_eq!(metrics.totals("p").good, 3_000);
     }
 
     #[tokio::test(start_paused = true)]

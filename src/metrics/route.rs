@@ -9,16 +9,15 @@ use prometheus::{Histogram, IntCounter};
 use slab::Slab;
 
 use super::evidence::{Call, STUCK_AFTER, Trouble};
-use super::families::Families;
 use super::flow::Flow;
 use super::peak::Peak;
+use super::series::Series;
 use super::times::Times;
 use super::{Cause, Code, Outcome, Totals};
 use crate::net::Instant;
 
 pub struct RouteMeter {
-    families: Arc<Families>,
-    labels: [String; 2],
+    series: Series,
     /// One for each worker, so that only a scrape ever contends for the lock.
     shards: Box<[Mutex<Shard>]>,
     in_flight: Peak,
@@ -59,21 +58,20 @@ impl Wait {
 }
 
 impl RouteMeter {
-    pub(super) fn new(families: Arc<Families>, labels: [String; 2], workers: usize, flow: Arc<Flow>) -> RouteMeter {
+    pub(super) fn new(series: Series, workers: usize, flow: Arc<Flow>) -> RouteMeter {
         RouteMeter {
             shards: (0..workers).map(|_| Mutex::default()).collect(),
             in_flight: Peak::new(),
-            request_duration: families.request_duration.with_label_values(&labels),
-            upstream_duration: families.upstream_duration.with_label_values(&labels),
-            gave_up: families.gave_up.with_label_values(&labels),
-            families,
-            labels,
+            request_duration: series.get(&series.families.request_duration, &[]),
+            upstream_duration: series.get(&series.families.upstream_duration, &[]),
+            gave_up: series.get(&series.families.gave_up, &[]),
+            series,
             flow,
         }
     }
 
     pub fn name(&self) -> &str {
-        &self.labels[1]
+        &self.series.labels[1]
     }
 
     /// Makes these series, at zero.
@@ -83,8 +81,7 @@ impl RouteMeter {
     }
 
     fn requests(&self, outcome: Outcome, code: Code) -> IntCounter {
-        let [proxy, route] = &self.labels;
-        self.families.requests.with_label_values(&[proxy, route, outcome.label(), &code.to_string()])
+        self.series.get(&self.series.families.requests, &[outcome.label(), &code.to_string()])
     }
 
     pub(super) fn enter(&self, worker: usize, wait: Wait) -> usize {
@@ -196,14 +193,19 @@ impl RouteMeter {
             }
             total.iter_mut().zip(std::mem::take(blocked)).for_each(|(total, blocked)| *total += blocked);
         }
-        let [proxy, route] = &self.labels;
+        let (series, families) = (&self.series, &self.series.families);
         for cause in Cause::ALL {
-            let series = self.families.blocked.with_label_values(&[proxy, route, cause.label()]);
-            series.inc_by(total[cause as usize].as_secs_f64());
+            series.get(&families.blocked, &[cause.label()]).inc_by(total[cause as usize].as_secs_f64());
         }
         let (current, peak) = self.in_flight.read(now);
-        self.families.in_flight.with_label_values(&self.labels).set(current.into());
-        self.families.in_flight_peak.with_label_values(&self.labels).set(peak.into());
-        self.families.oldest.with_label_values(&self.labels).set((now - oldest).as_secs_f64());
+        series.get(&families.in_flight, &[]).set(current.into());
+        series.get(&families.in_flight_peak, &[]).set(peak.into());
+        series.get(&families.oldest, &[]).set((now - oldest).as_secs_f64());
+    }
+}
+
+impl Drop for RouteMeter {
+    fn drop(&mut self) {
+        self.add_to(&mut self.flow.of_expired_routes.lock());
     }
 }

@@ -40,7 +40,7 @@ impl ReadAhead {
     pub fn may_grow(&mut self, cx: &mut Context<'_>) -> bool {
         match self.bytes.len() {
             0 => return true,
-            ..WITHOUT_A_TURN if buffer::used() < buffer::limit() / 4 => return true,
+            ..WITHOUT_A_TURN if Charge::total() < buffer::limit() / 4 => return true,
             MAX.. => return false,
             _ => {}
         }

@@ -16,6 +16,7 @@ use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
+use super::Spliced;
 use super::read_ahead::ReadAhead;
 use super::sys::{self, PeerSocket};
 use super::tcp::Tcp;
@@ -248,9 +249,31 @@ impl Socket {
         self.poll_transport(cx, into)
     }
 
-    /// Whether anything has arrived since a read last had to wait.
-    pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
-        self.0.tcp.poll_readable(cx)
+    /// Like [`Socket::poll_read`] without a copy, for bytes that go to `to`. `None` means that a read has to do it.
+    pub fn poll_splice_in(&self, cx: &mut Context<'_>, to: &Socket) -> Option<Poll<Spliced>> {
+        if self.has_unread() || self.0.exhausted.get() || self.0.tls.get().or(to.0.tls.get()).is_some() {
+            return None;
+        }
+        match self.0.tcp.poll_splice_in(cx)? {
+            Poll::Ready(Ok(spliced)) if spliced.len() > 0 => {
+                self.0.bytes_read.update(|total| total + spliced.len() as u64);
+                Some(Poll::Ready(spliced))
+            }
+            Poll::Ready(ended) => {
+                // The kernel reports a reset only once, so the read could not find it.
+                self.0.peer_end.update(|known| ended.err().map(|_| End::Reset).or(known));
+                None
+            }
+            Poll::Pending => Some(Poll::Pending),
+        }
+    }
+
+    pub fn poll_splice_out(&self, cx: &mut Context<'_>, spliced: &mut Spliced) -> Poll<io::Result<()>> {
+        while spliced.len() > 0 {
+            let written = ready!(self.note_write(self.0.tcp.poll_splice_out(cx, spliced)))?;
+            self.0.bytes_written.update(|total| total + written as u64);
+        }
+        Poll::Ready(Ok(()))
     }
 
     /// [`Socket::poll_read`] for hyper's buffer type. `amend` may return bytes to take the place of those that were read.

@@ -1,5 +1,6 @@
 //! A non-blocking TCP connection that is used through shared references.
 
+use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
@@ -11,37 +12,50 @@ use socket2::{Domain, TcpKeepalive};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, ReadBuf};
 
-use super::Instant;
 use super::descriptors::{Account, Descriptor};
+use super::intake::{Intake, MAX_SEGMENT};
 use super::sys::{self, PeerSocket};
+use super::{Instant, Spliced};
 
 /// Copying this much costs less than a vectored write does.
 const JOIN_UP_TO: usize = 2 << 10;
 
 const MIN_LOOK_INTERVAL: Duration = Duration::from_millis(25);
 const MAX_LOOK_INTERVAL: Duration = Duration::from_millis(500);
+/// Without this, the kernel would keep megabytes for each peer that has stopped reading.
+const MAX_UNSENT: usize = 32 << 10;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// The most that Linux allows. A probe is to draw a reset, not to give up on a slow network.
 const MAX_PROBES: u32 = 127;
 
 pub(super) struct Tcp {
     fd: AsyncFd<socket2::Socket>,
+    /// From its first large read.
+    intake: RefCell<Option<Box<Intake>>>,
+    /// Counted only until [`MAX_UNSENT`] applies.
+    written: Cell<usize>,
     _rationed: Descriptor,
 }
 
 impl Tcp {
     pub fn new(socket: socket2::Socket, descriptor: Descriptor) -> io::Result<Tcp> {
-        Ok(Tcp { fd: sys::register(socket, Interest::READABLE | Interest::WRITABLE)?, _rationed: descriptor })
+        let fd = sys::register(socket, Interest::READABLE | Interest::WRITABLE)?;
+        Ok(Tcp { fd, intake: RefCell::default(), written: Cell::default(), _rationed: descriptor })
     }
 
     pub async fn connect(address: SocketAddr, account: &Account) -> io::Result<Tcp> {
         let descriptor = Descriptor::for_upstream(account)?;
         let socket = sys::new_socket(Domain::for_address(address))?;
+        let _ = socket.set_tcp_mss(MAX_SEGMENT);
         match socket.connect(&address.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
             _ => {}
         }
         let tcp = Tcp::new(socket, descriptor)?;
+        // On the same machine, the handshake is over by now.
+        if tcp.raw().peer_addr().is_ok() {
+            return Ok(tcp);
+        }
         tcp.fd.writable().await?.retain_ready();
         tcp.raw().take_error()?.map_or(Ok(tcp), Err)
     }
@@ -51,36 +65,72 @@ impl Tcp {
     }
 
     pub fn poll_read(&self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        loop {
-            let mut readiness = ready!(self.fd.poll_read_ready(cx))?;
-            let room = buffer.remaining();
-            // SAFETY: `recv` only writes initialised bytes.
-            let space = unsafe { buffer.unfilled_mut() };
-            let receive = |_: &_| Ok(recv(self.raw(), space, RecvFlags::empty())?.1);
-            let Ok(result) = readiness.try_io(receive) else { continue };
-            let read = result?;
-            // A short read emptied the socket, which saves the call that would only find that out.
-            if 0 < read && read < room {
-                readiness.clear_ready();
-            }
-            // SAFETY: `recv` initialised that many bytes.
-            unsafe { buffer.assume_init(read) };
-            buffer.advance(read);
-            return Poll::Ready(Ok(()));
-        }
+        let room = buffer.remaining().min(self.max_read());
+        // SAFETY: `recv` only writes initialised bytes.
+        let space = unsafe { &mut buffer.unfilled_mut()[..room] };
+        // A short read has emptied the socket, which saves the call that would only find that out.
+        let read = ready!(self.poll_receive(cx, room, || Ok(recv(self.raw(), &mut *space, RecvFlags::empty())?.1)))?;
+        // SAFETY: `recv` initialised that many bytes.
+        unsafe { buffer.assume_init(read) };
+        buffer.advance(read);
+        Poll::Ready(Ok(()))
     }
 
-    pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
-        self.fd.poll_read_ready(cx).map(drop)
+    /// `None` where this connection may not take in much at once, or no pipe is free.
+    pub fn poll_splice_in(&self, cx: &mut Context<'_>) -> Option<Poll<io::Result<Spliced>>> {
+        let mut spliced = (self.max_read() == usize::MAX).then(Spliced::new)??;
+        let filled = self.poll_receive(cx, 0, || spliced.fill_from(self.raw()));
+        Some(filled.map_ok(|_| spliced))
+    }
+
+    pub fn poll_splice_out(&self, cx: &mut Context<'_>, spliced: &mut Spliced) -> Poll<io::Result<usize>> {
+        self.poll_send(cx, || spliced.drain_into(self.raw()))
     }
 
     pub fn poll_write(&self, cx: &mut Context<'_>, pieces: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        self.poll_send(cx, || Ok(self.send(pieces)?))
+    }
+
+    fn max_read(&self) -> usize {
+        self.intake.borrow().as_ref().map_or(usize::MAX, |intake| intake.max_read())
+    }
+
+    /// Fewer bytes than `enough` mean that the socket is empty.
+    fn poll_receive(
+        &self,
+        cx: &mut Context<'_>,
+        enough: usize,
+        mut receive: impl FnMut() -> io::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
+        let mut intake = self.intake.borrow_mut();
         loop {
-            let sent = ready!(self.fd.poll_write_ready(cx))?.try_io(|_| Ok(self.send(pieces)?));
-            if let Ok(result) = sent {
-                return Poll::Ready(result);
+            let Poll::Ready(mut readiness) = self.fd.poll_read_ready(cx)? else {
+                intake.iter_mut().for_each(|intake| intake.note_drained());
+                return Poll::Pending;
+            };
+            let Ok(result) = readiness.try_io(|_| receive()) else { continue };
+            let read = result?;
+            if 0 < read && read < enough {
+                readiness.clear_ready();
             }
+            if read >= Intake::LARGE_READ {
+                intake.get_or_insert_with(|| Box::new(Intake::new())).note_read(read, self.raw());
+            }
+            return Poll::Ready(Ok(read));
         }
+    }
+
+    fn poll_send(&self, cx: &mut Context<'_>, mut send: impl FnMut() -> io::Result<usize>) -> Poll<io::Result<usize>> {
+        // A new socket has room, which the runtime would only learn at its next turn.
+        let mut result = if self.written.get() == 0 { send() } else { Err(io::ErrorKind::WouldBlock.into()) };
+        while result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+            result = ready!(self.fd.poll_write_ready(cx))?.try_io(|_| send()).unwrap_or(result);
+        }
+        let sent = result?;
+        if self.written.get() < MAX_UNSENT && self.written.replace(self.written.get() + sent) + sent >= MAX_UNSENT {
+            let _ = sys::limit_unsent(self.raw(), MAX_UNSENT as u32);
+        }
+        Poll::Ready(Ok(sent))
     }
 
     /// Goes through rustix, which spares each call the C library's bookkeeping for thread cancellation.

@@ -14,7 +14,7 @@ use super::trace::Event;
 use super::{Proxy, http, tcp};
 use crate::fault::{Hold, Item, Lane, Outage, Protocol};
 use crate::metrics::Outcome;
-use crate::net::{Accepted, End, Instant, Socket};
+use crate::net::{self, Accepted, End, Instant, Socket};
 use crate::rule::Traffic;
 
 /// A FIN this soon after the caller's bytes is a half-close or a goodbye. A later one is a caller who stopped waiting.
@@ -103,6 +103,7 @@ async fn supervise(connection: Connection, at_accept: Lane) {
         polled
     })
     .await;
+    net::memory::release_when_quiet();
 }
 
 /// Either way, says how the connection is to end. Each stage is boxed, so that only the current one takes memory.
@@ -155,7 +156,7 @@ async fn handshake(connection: &Connection, config: Arc<rustls::ServerConfig>) -
     // A probe that connects and closes has not failed at anything.
     connection.begins_with(b"\x16").await.ok_or(End::Fin)?;
     socket.accept_tls(config).await.map_err(|error| {
-        let error = crate::net::tls::explain(&error);
+        let error = net::tls::explain(&error);
         caller
             .proxy
             .report("caller_tls", format_args!("the TLS handshake with the caller {} failed: {error}", caller.peer));

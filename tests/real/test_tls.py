@@ -33,7 +33,7 @@ def test_a_version_1_certificate_passes_unverified_and_is_named_otherwise(proxy,
     assert "Version: 1" in run("openssl", "x509", "-in", cert, "-text").stdout
     spawn("openssl", "s_server", "-www", "-accept", f"127.0.0.1:{port}", "-cert", cert, "-key", key)
     wait_for(lambda: accepts(port), "openssl")
-    assert curl(proxy(f"https://127.0.0.1:{port}", upstream_tls="{ verify: false }").url()).status == 200
+    assert curl(proxy(f"https://127.0.0.1:{port}", upstream_tls={"verify": False}).url()).status == 200
     assert_upstream_rejected(proxy(f"https://127.0.0.1:{port}"), "X.509 version 1")
 
 

@@ -1,9 +1,10 @@
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use rustix::net::SendFlags;
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with};
 use rustix::process::Pid;
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
@@ -56,6 +57,35 @@ pub fn drop_packets(socket: &Socket, drop: bool) -> io::Result<()> {
 /// Some kernels want `CAP_NET_ADMIN` for a socket filter.
 pub fn can_drop_packets() -> bool {
     new_socket(Domain::IPV4).and_then(|socket| drop_packets(&socket, true)).is_ok()
+}
+
+/// Stops the kernel from sizing the buffer, or lets it again. Needs Linux 5.14.
+pub fn lock_receive_buffer(socket: &Socket, is_locked: bool) -> io::Result<()> {
+    const RECEIVE_BUFFER: libc::c_int = 2;
+    let locks = if is_locked { RECEIVE_BUFFER } else { 0 };
+    // SAFETY: the descriptor is open while borrowed, and the kernel reads one int through the pointer.
+    match unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_BUF_LOCK, (&raw const locks).cast(), 4)
+    } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Makes a write wait once so many bytes are queued that cannot be sent yet. Those on their way do not count.
+pub fn limit_unsent(socket: &Socket, bytes: u32) -> io::Result<()> {
+    socket.set_tcp_notsent_lowat(bytes)
+}
+
+pub fn new_pipe(size: usize) -> io::Result<(OwnedFd, OwnedFd)> {
+    let ends = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+    // Where that is over the user's limit, the usual size still works.
+    let _ = fcntl_setpipe_size(&ends.0, size);
+    Ok(ends)
+}
+
+pub fn splice(from: impl AsFd, to: impl AsFd, most: usize) -> io::Result<usize> {
+    Ok(rustix::pipe::splice(from, None, to, None, most, SpliceFlags::NONBLOCK | SpliceFlags::MOVE)?)
 }
 
 /// Whether the peer's FIN or RST has arrived, even if the runtime has not heard of it yet.

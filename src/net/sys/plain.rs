@@ -1,4 +1,5 @@
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -62,6 +63,22 @@ pub fn sockets_toward(_: std::net::SocketAddr, _: super::Phase) -> io::Result<Ve
 
 pub fn peer_socket(_: &Socket) -> Option<super::PeerSocket> {
     None
+}
+
+pub fn lock_receive_buffer(_: &Socket, _: bool) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn limit_unsent(_: &Socket, _: u32) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn new_pipe(_: usize) -> io::Result<(OwnedFd, OwnedFd)> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn splice(_: impl AsFd, _: impl AsFd, _: usize) -> io::Result<usize> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 pub fn has_hung_up(_: &Socket) -> bool {

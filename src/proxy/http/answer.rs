@@ -36,9 +36,7 @@ pub async fn answer(
     let open =
         Open::new(caller, &caller.proxy.setup.load(), &Traffic::request(caller.peer.ip(), &head), Instant::now());
     let is_head = head.method == Method::HEAD;
-    if !caller.proxy.has_seen_http.load(Relaxed) {
-        caller.proxy.has_seen_http.store(true, Relaxed);
-    }
+
     let result = match translate::is_plainly_framed(&head.headers) {
         // An upstream might read any other coding differently, and see another request in the body.
         false => Err(translate::refusal(
@@ -48,7 +46,12 @@ pub async fn answer(
         true => Attempts { upstreams, exchange: &open, interim, client: caller.peer.ip() }.guarded(head, body).await,
     };
     let (mut response, outcome) = match result {
-        Ok(response) => (response, Outcome::Forwarded),
+        Ok(response) => {
+            if !caller.proxy.has_seen_http.load(Relaxed) {
+                caller.proxy.has_seen_http.store(true, Relaxed);
+            }
+            (response, Outcome::Forwarded)
+        }
         Err(Break { ending: Ending::Respond(reply), blame }) => {
             (own::response(&reply, &blame, open.is_grpc), outcome_of(&blame))
         }

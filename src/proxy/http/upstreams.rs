@@ -4,6 +4,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use http::header::EXPECT;
@@ -16,9 +17,9 @@ use crate::config::Scheme;
 use crate::fault::{Body, Break, Source};
 use crate::guard::Recording;
 use crate::net::tls::Offer;
-use crate::net::{End, Instant, Socket};
+use crate::net::{self, End, Instant, Socket};
 use crate::proxy::caller::Caller;
-use crate::proxy::upstream::Upstream;
+use crate::proxy::upstream::{self, Upstream};
 
 /// An HTTP/2 caller does not know of our idle HTTP/1 connections, so it must not suffer when a server closes one just
 /// as it is reused. So a connection is reused after longer than the first of these times only once another has
@@ -47,6 +48,7 @@ pub struct Upstreams {
     pub in_use: RefCell<Weak<h1::Wire>>,
     /// Each upstream connection holds a clone, which tells it whether it is the caller's only one.
     pub census: Rc<()>,
+    is_swept: Cell<bool>,
 }
 
 #[derive(Default)]
@@ -84,6 +86,7 @@ impl Upstreams {
             tunnel,
             in_use: RefCell::default(),
             census: Rc::default(),
+            is_swept: Cell::default(),
         })
     }
 
@@ -152,38 +155,31 @@ impl Upstreams {
     }
 
     /// Takes back a connection whose exchange is complete.
-    pub fn release(&self, link: h1::Link) {
+    pub fn release(self: &Rc<Self>, link: h1::Link) {
         let mut links = self.links.borrow_mut();
         if links.upstream.as_ref().is_some_and(|upstream| link.leads_to(upstream)) {
             links.idle.push(link.idle_since(self.multiplexed.then(Instant::now)));
+            if self.multiplexed && !self.is_swept.replace(true) {
+                tokio::task::spawn_local(sweep(Rc::downgrade(self)));
+            }
         }
     }
 
-    /// How the upstream ended an HTTP/1 caller's connection while it was idle.
-    pub fn lost(&self) -> Option<End> {
-        let end = self.links.borrow().idle.last()?.end()?;
+    /// Resolves if the upstream ends an HTTP/1 caller's connection while that is idle.
+    pub fn poll_lost(&self, cx: &mut Context<'_>) -> Poll<End> {
+        let end = ready!(self.links.borrow().idle.last().map_or(Poll::Pending, |link| link.poll_end(cx)));
         // An upstream that a reload has replaced no longer concerns the caller.
         self.current_upstream();
-        self.links.borrow().idle.last().map(|_| end)
+        if self.links.borrow().idle.is_empty() { Poll::Pending } else { Poll::Ready(end) }
     }
 
-    /// An HTTP/1 connection has ended.
-    pub fn note_loss(&self) {
-        match self.multiplexed {
-            true => {
-                let links = &mut *self.links.borrow_mut();
-                for (link, upstream) in
-                    links.idle.extract_if(.., |link| link.end().is_some()).zip(links.upstream.iter().cycle())
-                {
-                    // A connection that the answer itself closed says nothing about the server's idle timeout.
-                    let mut survived = upstream.survived_idle.lock();
-                    *survived = Some(link.idle_time())
-                        .filter(|idle| *idle > SAFE_IDLE_TIMES.0)
-                        .map_or(*survived, |idle| idle.min(*survived));
-                }
-            }
-            false => self.caller.wake(std::task::Waker::noop()),
-        }
+    /// Whether an HTTP/1 caller's idle connection has large buffers.
+    pub fn has_grown(&self) -> bool {
+        self.links.borrow().idle.last().is_some_and(h1::Link::has_grown)
+    }
+
+    pub fn shrink(&self) {
+        self.links.borrow_mut().idle.iter_mut().for_each(h1::Link::shrink);
     }
 
     fn current_upstream(&self) -> Arc<Upstream> {
@@ -208,16 +204,13 @@ impl Upstreams {
         if !self.multiplexed {
             return links.idle.pop().map(Link::Http1);
         }
-        let ((always, never), oldest) = (SAFE_IDLE_TIMES, links.idle.first()?);
-        let mut survived = links.upstream.as_ref()?.survived_idle.lock();
-        if oldest.is_ready() {
-            *survived = oldest.idle_time().max(*survived);
-        }
-        let safe = (*survived * 3 / 4).clamp(always, never);
-        let stale = links.idle.iter().take_while(|link| link.idle_time() > never).count();
-        links.idle.drain(..stale);
-        let ready = links.idle.iter().rposition(h1::Link::is_ready).filter(|at| links.idle[*at].idle_time() <= safe)?;
-        Some(Link::Http1(links.idle.remove(ready)))
+        let now = Instant::now();
+        let newest = links.idle.last()?.idle_time(now);
+        let safe = if newest <= SAFE_IDLE_TIMES.0 { SAFE_IDLE_TIMES.0 } else { links.review_idle(now) };
+        let is_usable =
+            |link: &h1::Link| link.poll_end(&mut Context::from_waker(Waker::noop())).is_pending() && link.is_ready();
+        let at = links.idle.iter().rposition(is_usable).filter(|at| links.idle[*at].idle_time(now) <= safe)?;
+        Some(Link::Http1(links.idle.remove(at)))
     }
 
     async fn dial(self: &Rc<Self>, upstream: &Arc<Upstream>) -> Result<Link, Break> {
@@ -255,6 +248,40 @@ impl Upstreams {
         if is_current() {
             self.links.borrow_mut().speaks_http1 = true;
         }
-        h1::Link::start(socket, upstream, self).await.map(Link::Http1)
+        let failed = || upstream::failure(&self.caller.proxy, "upstream_protocol", "HTTP/1 could not be started");
+        h1::Link::start(socket, upstream, self).map(Link::Http1).ok_or_else(failed)
+    }
+}
+
+impl Links {
+    /// Learns from the idle HTTP/1 connections how long the upstream leaves one open, and drops those that are of no
+    /// more use. Returns after how long one may be reused.
+    fn review_idle(&mut self, now: Instant) -> Duration {
+        let (always, never) = SAFE_IDLE_TIMES;
+        let Some(mut survived) = self.upstream.as_ref().map(|upstream| upstream.survived_idle.lock()) else {
+            return always;
+        };
+        self.idle.retain(|link| {
+            let (idle, is_open) =
+                (link.idle_time(now), link.poll_end(&mut Context::from_waker(Waker::noop())).is_pending());
+            *survived = if is_open { idle.max(*survived) } else { idle.max(always).min(*survived) };
+            is_open && idle <= never
+        });
+        (*survived * 3 / 4).clamp(always, never)
+    }
+}
+
+/// No task watches an HTTP/2 caller's idle connections, so they are looked over for as long as there are any.
+async fn sweep(owner: Weak<Upstreams>) -> Option<()> {
+    loop {
+        tokio::time::sleep(SAFE_IDLE_TIMES.1 / 2).await;
+        let owner = owner.upgrade()?;
+        let mut links = owner.links.borrow_mut();
+        links.review_idle(Instant::now());
+        if links.idle.is_empty() {
+            owner.is_swept.set(false);
+            net::memory::release_when_quiet();
+            return None;
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! One direction of a TCP connection.
 //!
 //! Without faults, bytes go through one large buffer that all connections of a worker share, so a connection owns
-//! memory only while its receiver is slow.
+//! memory only while its receiver is slow. A large transfer is spliced, and never leaves the kernel.
 
 use std::cell::RefCell;
 use std::io::IoSlice;
@@ -12,13 +12,16 @@ use tokio::io::ReadBuf;
 
 use super::turns::Turns;
 use crate::fault::{Break, Item};
-use crate::net::Socket;
 use crate::net::buffer::{self, Charge};
+use crate::net::{Socket, Spliced};
 use crate::proxy::exchange::Side;
 
 const READ_SIZE: usize = 256 << 10;
 /// Once `--max-buffer` is used up.
 const SPARING_READ_SIZE: usize = 4 << 10;
+
+/// After a read of this size, the next is spliced. For less, a copy is cheaper.
+const WORTH_SPLICING: usize = 16 << 10;
 
 thread_local! {
     static SHARED: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_SIZE].into());
@@ -38,6 +41,9 @@ pub struct Pipe {
     inbox: Option<Item>,
     /// Past the lane, and not yet taken by the receiver.
     outbox: Bytes,
+    /// Likewise.
+    spliced: Option<Spliced>,
+    is_bulk: bool,
     charge: Charge,
     phase: Phase,
     has_moved: bool,
@@ -59,7 +65,11 @@ impl Pipe {
     /// Resolves when this direction is over.
     pub fn poll(&mut self, cx: &mut Context<'_>, ends: &Ends, turns: &mut Turns) -> Poll<Result<(), Break>> {
         let polled = self.pump(cx, ends, turns);
-        self.charge.set(self.inbox.as_ref().map_or(0, Item::size) + self.outbox.len());
+        self.charge.set(
+            self.inbox.as_ref().map_or(0, Item::size)
+                + self.outbox.len()
+                + self.spliced.as_ref().map_or(0, Spliced::len),
+        );
         polled
     }
 
@@ -68,7 +78,7 @@ impl Pipe {
     }
 
     pub fn is_blocked(&self) -> bool {
-        !self.outbox.is_empty()
+        !self.outbox.is_empty() || self.spliced.is_some()
     }
 
     /// Whether bytes have moved since the last call.
@@ -78,6 +88,13 @@ impl Pipe {
 
     fn pump(&mut self, cx: &mut Context<'_>, ends: &Ends, turns: &mut Turns) -> Poll<Result<(), Break>> {
         while !matches!(self.phase, Phase::Done | Phase::Failed) {
+            if let Some(spliced) = &mut self.spliced {
+                if ready!(ends.to.poll_splice_out(cx, spliced)).is_err() {
+                    self.phase = Phase::Failed;
+                }
+                self.spliced = None;
+                continue;
+            }
             if !self.outbox.is_empty() {
                 let mut outbox = std::mem::take(&mut self.outbox);
                 outbox.advance(self.send(cx, ends, turns, &outbox));
@@ -97,6 +114,9 @@ impl Pipe {
                 can_read && SHARED.with_borrow_mut(|shared| self.read(cx, ends, turns, shared)).is_pending();
             if self.phase == Phase::Failed {
                 break;
+            }
+            if self.spliced.is_some() {
+                continue;
             }
             if self.is_blocked() {
                 return Poll::Pending;
@@ -118,12 +138,20 @@ impl Pipe {
     }
 
     fn read(&mut self, cx: &mut Context<'_>, ends: &Ends, turns: &mut Turns, shared: &mut [u8]) -> Poll<()> {
+        if self.is_bulk
+            && turns.is_clear(ends.side)
+            && buffer::has_room()
+            && let Some(spliced) = ends.from.poll_splice_in(cx, ends.to)
+        {
+            return spliced.map(|spliced| self.take_spliced(ends, turns, spliced));
+        }
         let mut read = ReadBuf::new(&mut shared[..if buffer::has_room() { READ_SIZE } else { SPARING_READ_SIZE }]);
         let last = match (ready!(ends.from.poll_read(cx, &mut read)), read.filled()) {
             (Err(_), _) => Item::Broken((ends.on_reset)()),
             (Ok(()), []) => Item::End,
             (Ok(()), data) => {
                 turns.trace_bytes(ends.side, data);
+                self.is_bulk = data.len() >= WORTH_SPLICING;
                 if turns.note_read(ends.side) {
                     self.inbox = Some(Item::Data(Bytes::copy_from_slice(data)));
                 } else {
@@ -138,6 +166,17 @@ impl Pipe {
         }
         (self.inbox, self.phase) = (Some(last), Phase::Emptying);
         Poll::Ready(())
+    }
+
+    /// These very bytes may begin a turn that draws a fault.
+    fn take_spliced(&mut self, ends: &Ends, turns: &mut Turns, spliced: Spliced) {
+        self.is_bulk = spliced.len() >= WORTH_SPLICING;
+        if turns.note_read(ends.side) {
+            self.inbox = Some(spliced.into_bytes().map_or_else(|_| Item::Broken((ends.on_reset)()), Item::Data));
+        } else {
+            turns.note_sending(ends.side);
+            (self.spliced, self.has_moved) = (Some(spliced), true);
+        }
     }
 
     /// Returns how much is disposed of. If that is not all, the task is woken when more can be.

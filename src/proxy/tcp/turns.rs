@@ -102,6 +102,11 @@ impl Turns {
         !self.lanes[side as usize].is_clear()
     }
 
+    /// Whether nothing needs to see this side's bytes.
+    pub fn is_clear(&self, side: Side) -> bool {
+        self.lanes[side as usize].is_clear() && self.caller.proxy.tap.is_none()
+    }
+
     pub fn trace_bytes(&self, side: Side, data: &[u8]) {
         self.caller.trace(|| match side {
             Side::Request => Event::Sent { bytes: data.len() as u64, begins_tls: data.starts_with(b"\x16\x03") },

@@ -47,6 +47,10 @@ impl<S: Source + Unpin> hyper::body::Body for Outgoing<S> {
     type Error = &'static str;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        // hyper would otherwise go on collecting for a peer that has stopped reading.
+        if self.wire.socket.is_write_blocked() {
+            ready!(self.wire.poll_flushed());
+        }
         if self.last.is_none() {
             match ready!(self.source.poll_item(cx)) {
                 Item::Data(data) => return Poll::Ready(Some(Ok(Frame::data(data)))),

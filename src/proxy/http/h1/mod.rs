@@ -3,6 +3,7 @@
 mod body;
 mod client;
 mod departure;
+mod driver;
 mod server;
 mod target;
 mod wire;

@@ -20,13 +20,16 @@ use super::departure::Departure;
 use super::target::Position;
 use super::wire::{Io, Wire};
 use crate::fault::{Blame, Body, Break, Ending, Hold, Item, Lane, Scope, Source};
-use crate::net::{End, Instant};
+use crate::net::timer::Alarm;
+use crate::net::{End, Instant, memory};
 use crate::proxy::connection::Connection;
 use crate::proxy::http::answer::{Answer, answer};
 
 use crate::proxy::http::upstreams::Upstreams;
 use crate::proxy::http::{GARBAGE, MAX_HEAD_SIZE, translate};
 use crate::proxy::tcp;
+
+const SHRINK_AFTER: Duration = Duration::from_millis(100);
 
 struct Session {
     wire: Rc<Wire>,
@@ -37,6 +40,7 @@ struct Session {
     /// When the latest request's head was read. `None` once its answer has begun.
     unanswered_since: Cell<Option<Instant>>,
     departure: RefCell<Option<Box<Departure>>>,
+    shrinks_at: Cell<Option<Instant>>,
 }
 
 pub async fn serve(accepted: &Connection) -> End {
@@ -48,18 +52,21 @@ pub async fn serve(accepted: &Connection) -> End {
         tunnel_lanes: Cell::default(),
         unanswered_since: Cell::default(),
         departure: RefCell::default(),
+        shrinks_at: Cell::default(),
     };
-    let mut connection = Builder::new()
-        // We watch for the caller leaving. hyper would take a second read buffer to do it, for each request.
-        .half_close(true)
-        .preserve_header_case(true)
-        .auto_date_header(false)
-        .max_headers(MAX_HEADERS)
-        .max_header_size(MAX_HEAD_SIZE)
-        .max_buf_size(MAX_HEAD_SIZE)
-        .serve_connection(Io(session.wire.clone()), service_fn(|request| session.receive(request)));
+    let start_hyper = || {
+        Builder::new()
+            // We watch for the caller leaving. hyper would take a second read buffer to do it, for each request.
+            .half_close(true)
+            .preserve_header_case(true)
+            .auto_date_header(false)
+            .max_headers(MAX_HEADERS)
+            .max_header_size(MAX_HEAD_SIZE)
+            .max_buf_size(MAX_HEAD_SIZE)
+            .serve_connection(Io(session.wire.clone()), service_fn(|request| session.receive(request)))
+    };
 
-    let mut closing = None;
+    let (mut connection, mut closing, mut shrinking) = (start_hyper(), None, Alarm::default());
     let result = poll_fn(|cx| {
         loop {
             session.wire.awaits_input.set(false);
@@ -82,15 +89,18 @@ pub async fn serve(accepted: &Connection) -> End {
                 };
             }
             session.wire.note_idle();
-            // The caller shares the fate of its upstream connection.
-            let Some(end) = closing
-                .is_none()
-                .then(|| session.upstreams.lost().or(caller.is_draining().then_some(End::Fin)))
-                .flatten()
-            else {
+            if closing.is_some() {
                 return Poll::Pending;
-            };
-            closing = Some(end);
+            }
+            if session.poll_shrink(cx, &mut shrinking).is_ready() {
+                socket.unread(&std::mem::replace(&mut connection, start_hyper()).into_parts().read_buf);
+                continue;
+            }
+            // The caller shares the fate of its upstream connection.
+            closing = Some(ready!(match session.upstreams.poll_lost(cx) {
+                Poll::Pending if caller.is_draining() => Poll::Ready(End::Fin),
+                lost => lost,
+            }));
             Pin::new(&mut connection).graceful_shutdown();
         }
     })
@@ -121,6 +131,21 @@ pub async fn serve(accepted: &Connection) -> End {
 }
 
 impl Session {
+    /// hyper keeps the buffers of a large transfer for as long as the connection lives, so once that has been idle for a
+    /// moment, hyper is started afresh. Resolves if that is due on the caller's side.
+    fn poll_shrink(&self, cx: &mut Context<'_>, alarm: &mut Alarm) -> Poll<()> {
+        let is_between_requests = self.wire.position.get() == Position::Start && self.wire.is_flushed();
+        if !is_between_requests || !(self.wire.has_grown.get() || self.upstreams.has_grown()) {
+            return Poll::Pending;
+        }
+        let due = self.shrinks_at.get().unwrap_or_else(|| Instant::now() + SHRINK_AFTER);
+        self.shrinks_at.set(Some(due));
+        ready!(alarm.poll_until(cx, due));
+        self.upstreams.shrink();
+        memory::release_when_quiet();
+        if self.wire.has_grown.take() { Poll::Ready(()) } else { Poll::Pending }
+    }
+
     /// hyper leaves an answer's body alone while the caller does not read, so a timeout guard could not end it.
     fn poll_deadline(&self, cx: &mut Context<'_>) -> Poll<()> {
         let blocked = self.wire.socket.is_write_blocked().then(|| self.upstreams.caller.only_exchange()).flatten();
@@ -160,6 +185,7 @@ impl Session {
         translate::decline_http_upgrades(&mut head);
         self.unanswered_since.set(Some(Instant::now()));
         self.upstreams.in_use.take();
+        self.shrinks_at.take();
         self.upload.requests.update(|requests| requests.wrapping_add(1));
         self.upload.was_stopped.set(false);
         self.wire.position.set(if incoming.is_end_stream() { Position::Start } else { Position::Elsewhere });

@@ -17,14 +17,16 @@ const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 /// How hyper's own answer to a malformed head ends, and how it must end to say that it is ours.
 const REFUSAL_ENDS: [&[u8]; 2] = [b"length: 0\r\n\r\n", b"length: 0\r\nx-tarpit-error: malformed_request\r\n\r\n"];
 
+const FIRST_BUFFER_SIZE: usize = 8 << 10;
+
 pub struct Wire {
     pub socket: Socket,
     /// Why the message being written was cut short.
     pub broken: Cell<Option<Box<Break>>>,
     /// Set when a read has to wait, which means that hyper itself will see the peer leave.
     pub awaits_input: Cell<bool>,
-    /// Set while an upstream connection is between requests.
-    pub is_resting: Cell<bool>,
+    /// Set once a read was large enough to make hyper's buffer grow. It never shrinks by itself.
+    pub has_grown: Cell<bool>,
     /// Set while a caller is owed nothing, so that whatever hyper writes is a refusal of its own.
     pub owes_nothing: Cell<bool>,
     /// On a caller's connection.
@@ -48,7 +50,7 @@ impl Wire {
             socket,
             broken: Cell::default(),
             awaits_input: Cell::default(),
-            is_resting: Cell::default(),
+            has_grown: Cell::default(),
             owes_nothing: Cell::new(!is_upstream),
             reads_on_after_failed_write: is_upstream,
             position: Cell::new(if is_upstream { Position::Elsewhere } else { Position::Start }),
@@ -67,6 +69,10 @@ impl Wire {
         let shared = Rc::new(RefCell::new(body));
         self.upload.replace(Rc::downgrade(&shared));
         Body::new(shared)
+    }
+
+    pub fn is_uploading(&self) -> bool {
+        self.upload.borrow().strong_count() > 0 || !self.is_flushed()
     }
 
     pub fn hold_upload_if_blocked(&self, cx: &mut Context<'_>) {
@@ -168,7 +174,10 @@ pub struct Io(pub Rc<Wire>);
 impl Read for Io {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, cursor: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
         let mut position = self.0.position.get();
-        let polled = self.0.socket.poll_read_cursor(cx, cursor, |bytes| target::escape(&mut position, bytes));
+        let polled = self.0.socket.poll_read_cursor(cx, cursor, |bytes| {
+            self.0.has_grown.update(|so_far| so_far || bytes.len() >= FIRST_BUFFER_SIZE);
+            target::escape(&mut position, bytes)
+        });
         self.0.position.set(position);
         self.0.awaits_input.set(polled.is_pending());
         polled

@@ -129,9 +129,11 @@ impl Session {
             *pinged = self.upstreams.ping(self.shared.frames.has_sent_data.take());
         }
         pinged.iter_mut().for_each(|links| links.retain(|link| link.poll_pong(cx).is_pending()));
-        pinged
-            .take_if(|links| links.is_empty())
-            .map_or(Poll::Pending, |_| Poll::Ready(self.shared.frames.release_pongs()))
+        if pinged.take_if(|links| links.is_empty()).is_none() {
+            return Poll::Pending;
+        }
+        self.shared.frames.release_pongs();
+        Poll::Ready(())
     }
 
     /// Ready once the connection has ended.

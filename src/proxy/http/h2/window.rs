@@ -3,10 +3,10 @@
 //! The connection's window is as large as can be, so a held stream never blocks another. A stream's starts small, which
 //! bounds memory, and widens for a large transfer that is moving, which needs it to cover a round trip.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::net::{Instant, buffer};
+use crate::net::Instant;
+use crate::net::buffer::{self, Reservation};
 
 pub const CONNECTION: u32 = i32::MAX as u32;
 /// HTTP/2's default.
@@ -19,13 +19,10 @@ const MAX_UNGRANTED: usize = 1 << 20;
 /// A stream that takes longer than this to use half of a narrow window is not held back by it.
 const BRISK: Duration = Duration::from_secs(1);
 
-/// What wide windows may come to hold, over all streams.
-static RESERVED: AtomicUsize = AtomicUsize::new(0);
-
 #[derive(Default)]
 pub struct Window {
     /// Beyond [`NARROW`].
-    reserved: usize,
+    reserved: Reservation,
     /// Passed on since the sender was last granted more, and since when.
     ungranted: usize,
     since: Option<Instant>,
@@ -37,7 +34,7 @@ impl Window {
     pub fn pass(&mut self, bytes: usize, was_held: bool, still_to_come: Option<u64>) -> Option<u32> {
         (self.ungranted, self.was_held) = (self.ungranted + bytes, self.was_held || was_held);
         let since = *self.since.get_or_insert_with(Instant::now);
-        if self.ungranted < ((NARROW + self.reserved) / 2).min(MAX_UNGRANTED) {
+        if self.ungranted < ((NARROW + self.reserved.bytes()) / 2).min(MAX_UNGRANTED) {
             return None;
         }
         let wider = if self.was_held || since.elapsed() > BRISK { 0 } else { self.widen(still_to_come) };
@@ -45,22 +42,13 @@ impl Window {
         Some(std::mem::take(&mut self.ungranted) as u32 + wider)
     }
 
-    /// Returns by how much. All windows together take up to half of `--max-buffer`, and each leaves room for others.
+    /// Returns by how much. Each window takes only a part of what is free, which leaves room for others.
     pub fn widen(&mut self, still_to_come: Option<u64>) -> u32 {
-        let free = (buffer::limit() / 2).saturating_sub(RESERVED.load(Relaxed));
-        let useful = still_to_come.map_or(WIDEST, |bytes| bytes.min(WIDEST as u64) as usize).saturating_sub(NARROW);
-        let more = useful.min((free + self.reserved) / 4).saturating_sub(self.reserved);
-        RESERVED.fetch_add(more, Relaxed);
-        self.reserved += more;
+        let (reserved, useful) =
+            (self.reserved.bytes(), still_to_come.map_or(WIDEST, |bytes| bytes.min(WIDEST as u64) as usize));
+        let more = useful.saturating_sub(NARROW).min((buffer::unreserved() + reserved) / 4).saturating_sub(reserved);
+        self.reserved.set(reserved + more);
         more as u32
-    }
-}
-
-impl Drop for Window {
-    fn drop(&mut self) {
-        if self.reserved > 0 {
-            RESERVED.fetch_sub(self.reserved, Relaxed);
-        }
     }
 }
 
