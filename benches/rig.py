@@ -73,6 +73,9 @@ class Process:
     def resident_kib(self) -> int:
         return self._status("VmRSS")
 
+    def peak_kib(self) -> int:
+        return self._status("VmHWM")
+
     def threads(self) -> int:
         return self._status("Threads")
 

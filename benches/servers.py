@@ -54,6 +54,7 @@ class Setup:
     guards: Sequence[Json] = ()
     # Beyond one, tarpit may use the load's core too.
     threads: int = 1
+    flags: Sequence[str] = ()
 
     @property
     def upstream_port(self) -> int:
@@ -171,7 +172,8 @@ def spawn_tarpit(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
     rules = rig.write(".json", json.dumps({"proxies": {"bench": proxy}}))
     admin = rig.free_port()
     cores = [rig.proxy_core, rig.load_core][: setup.threads]
-    with rig.spawn([rig.tarpit, "run", rules, "--threads", setup.threads, "--admin", admin], *cores) as process:
+    command = [rig.tarpit, "run", rules, "--threads", setup.threads, "--admin", admin, *setup.flags]
+    with rig.spawn(command, *cores) as process:
         yield Proxy(process, port, admin, ("/metrics", "tarpit_in_flight"))
 
 
@@ -184,13 +186,16 @@ def _tarpit(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
 
 @contextmanager
 def _haproxy(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
+    splices = setup.large_buffers and setup.caller == "tcp"
     tls = f'ssl crt "{setup.tls.cert}"' if setup.tls else ""
     config = f"""
         global
             nbthread 1
             noreuseport
             {"tune.bufsize 262144" if setup.large_buffers else ""}
+            {"tune.pipesize 1048576" if splices else ""}
         listen bench
+            {"option splice-response" if splices else ""}
             mode {"tcp" if setup.caller == "tcp" else "http"}
             {"" if setup.caller == "tcp" else "http-reuse always" if setup.reuse else "http-reuse never"}
             timeout connect 1m

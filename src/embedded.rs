@@ -1,14 +1,14 @@
 //! The library's whole public surface: a proxy inside a test.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, mpsc};
 
-use crate::config::{Config, Files, Inputs, ProxyFlags};
+use crate::control::{Engine, OpenConnections, Options, Terms};
 use crate::metrics::Outcome;
-use crate::proxy::{Engine, OpenConnections, Options, Terms, Workers};
-use crate::rule::Rule;
-use crate::syntax::{Node, parse_inline};
+use crate::relay::Workers;
+use crate::spec::yaml::{Node, parse_inline};
+use crate::spec::{Config, ProxyConfig, Rule, UpstreamConfig};
 
 const NAME: &str = "default";
 const SOURCE: &str = "the library";
@@ -39,7 +39,7 @@ pub struct Counters {
     pub abandoned: u64,
 }
 
-/// A mistake in an upstream or a rule, with its mend, or a failure to start.
+/// An error in an upstream or a rule, with its mend, or a failure to start.
 pub struct Error(String);
 
 impl Proxy {
@@ -65,7 +65,7 @@ impl Proxy {
             .engine
             .proxy(NAME)
             .map_err(error)?
-            .setup()
+            .snapshot()
             .with_context(|context| Rule::read(&node, context))
             .map_err(error)?;
         self.change(async |engine| {
@@ -81,8 +81,8 @@ impl Proxy {
 
     /// How often the rule has taken effect since it was set. `None` if there is no such rule.
     pub fn fired(&self, name: &str) -> Option<u64> {
-        let setup = self.engine.proxy(NAME).ok()?.setup();
-        setup.rules.all().iter().find(|armed| &*armed.rule.name == name).map(|armed| armed.switch.fired())
+        let snapshot = self.engine.proxy(NAME).ok()?.snapshot();
+        snapshot.rules.all().iter().find(|armed| &*armed.rule.name == name).map(|armed| armed.state.fired())
     }
 
     /// The counters as they are now.
@@ -99,17 +99,15 @@ impl Proxy {
     }
 
     fn launch(upstream: &str, seed: Option<u64>) -> Result<Proxy, Error> {
-        let flags = ProxyFlags { listen: "0".into(), upstream: upstream.into(), rules: Vec::new(), guards: Vec::new() };
-        let config = Config::load(&Inputs { paths: Vec::new(), flags: Some(flags) }, &mut Files::default());
-        let (config, control) = (
-            config.map_err(|mistake| Error(mistake.into_message()))?,
-            Workers::start("tarpit", 1, None).map_err(error)?,
-        );
+        let proxy =
+            ProxyConfig::new(NAME, (Ipv4Addr::LOCALHOST, 0).into(), UpstreamConfig::from_url(upstream).map_err(Error)?);
+        let config = Config { proxies: vec![proxy], ..Config::default() };
+        let control = Workers::start("tarpit", 1, None).map_err(error)?;
         let engine = wait(&control, async move || {
             let engine = Engine::start(Options { threads: 1, seed, ..Options::default() }).map_err(error)?;
             engine.apply(config).await.map(|()| engine).map_err(error)
         })?;
-        Ok(Proxy { address: engine.proxy(NAME).map_err(error)?.setup().address, engine, control })
+        Ok(Proxy { address: engine.proxy(NAME).map_err(error)?.address, engine, control })
     }
 
     fn change(&self, make: impl AsyncFnOnce(Arc<Engine>) -> Result<(), Error> + Send + 'static) -> Result<(), Error> {

@@ -1,18 +1,16 @@
 //! What the targets in `fuzz/` call: the parsers that are tarpit's own. Each may refuse its input, and none may panic.
 
-use crate::config::read_url;
 use crate::experiment::Plan;
-use crate::fault::{Protocol, Stage};
-use crate::guard::Guard;
-use crate::rule::{MatchContext, Rule, RuleSet, Statuses, Traffic};
-use crate::syntax::{Node, parse};
-use crate::units::{self, Size, Time};
-use crate::{metrics, net, spool};
+use crate::rule::RuleSet;
+use crate::spec::yaml::{Node, parse};
+use crate::spec::{Guard, MatchContext, Protocol, Rule, Stage, Statuses, Traffic, read_url};
+use crate::units::{Size, Time};
+use crate::{metrics, net, spool, units};
 
 /// Lists of `rules` and `guards`, as a file or as the API's JSON. Those that are taken are also armed and drawn.
 pub fn rules(bytes: &[u8]) {
     let from_json = serde_json::from_slice(bytes).map(|json| Node::from_json(&json));
-    let Ok(document) = from_json.or_else(|_| parse("f", bytes)).inspect_err(|mistake| drop(mistake.to_string())) else {
+    let Ok(document) = from_json.or_else(|_| parse("f", bytes)).inspect_err(|error| drop(error.to_string())) else {
         return;
     };
     let list = |key| document.get(key).and_then(|node| node.list().ok()).unwrap_or_default();
@@ -20,7 +18,7 @@ pub fn rules(bytes: &[u8]) {
         let context = MatchContext { protocol, stage: Stage::Request, routes: None };
         let _ = Guard::read_all(list("guards"), context, true)
             .map(|guards| guards.iter().map(|guard| format!("{guard:#}")).count());
-        let rules = Rule::read_all(list("rules"), context).inspect_err(|mistake| drop(mistake.to_string()));
+        let rules = Rule::read_all(list("rules"), context).inspect_err(|error| drop(error.to_string()));
         let Some((rules, metrics)) = rules
             .ok()
             .filter(|rules| !rules.is_empty())
@@ -42,7 +40,7 @@ pub fn rules(bytes: &[u8]) {
 pub fn experiment(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes).to_lowercase();
     if !["listen", "file", "tls", "port.", "\\", "\0"].iter().any(|word| text.contains(word)) {
-        let _ = Plan::read("f", bytes).map(|plan| plan.to_string()).map_err(|mistake| mistake.to_string());
+        let _ = Plan::read("f", bytes).map(|plan| plan.to_string()).map_err(|error| error.to_string());
     }
 }
 

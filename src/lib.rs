@@ -13,7 +13,7 @@
 
 pub use embedded::{Counters, Error, Proxy};
 
-// Each module imports only from those below it. ARCHITECTURE.md has the map.
+// Each module imports only from those below it, which `tests/layout.rs` checks. ARCHITECTURE.md has the map.
 #[doc(hidden)]
 pub mod cli;
 
@@ -27,13 +27,19 @@ mod experiment;
 
 mod admin;
 
-mod finding;
-
 mod report;
+
+mod analysis;
+
+mod control;
 
 mod proxy;
 
-mod config;
+mod protocol;
+
+mod relay;
+
+mod spool;
 
 mod guard;
 
@@ -41,15 +47,13 @@ mod rule;
 
 mod fault;
 
-mod spool;
-
 mod pool;
+
+mod spec;
 
 mod metrics;
 
 mod net;
-
-mod syntax;
 
 mod grpc;
 

@@ -1,20 +1,11 @@
 //! N workers and a bounded queue, first come first served, shared by all threads.
 
-use std::fmt;
 use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::metrics::Level;
-use crate::units;
-
-const MAX_WORKERS: u64 = 1_000_000;
-
-#[derive(Clone, Copy, PartialEq)]
-pub struct PoolSize {
-    pub workers: u64,
-    pub queue: u64,
-}
+use crate::spec::{MAX_WORKERS, PoolSize};
 
 pub struct Pool {
     workers: Arc<Semaphore>,
@@ -33,16 +24,6 @@ pub struct Worker {
 }
 
 impl Pool {
-    /// Long enough that callers run out of patience first, as they do at a real server's listen queue.
-    pub const DEFAULT_QUEUE: u64 = 10_000;
-
-    pub fn read_size(text: &str) -> Result<u64, String> {
-        match units::count(text)? {
-            size @ ..=MAX_WORKERS => Ok(size),
-            _ => Err(format!("`{text}` is over the limit of {MAX_WORKERS}")),
-        }
-    }
-
     pub fn new(PoolSize { workers, queue }: PoolSize) -> Arc<Pool> {
         let permits = Arc::new(Semaphore::new(workers.min(MAX_WORKERS) as usize));
         Arc::new(Pool { workers: permits, size: workers, queue, admitted: Level::default() })
@@ -68,12 +49,6 @@ impl Pool {
     pub fn take_usage(&self) -> [(u64, u64); 2] {
         <[u64; 2]>::from(self.admitted.take())
             .map(|admitted| (admitted.min(self.size), admitted.saturating_sub(self.size)))
-    }
-}
-
-impl fmt::Display for PoolSize {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} workers and a queue of {}", self.workers, self.queue)
     }
 }
 

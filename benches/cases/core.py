@@ -93,7 +93,7 @@ def _hung_requests(proxy: Proxy) -> Iterator[None]:
 
 def http(rig: Rig, origin: Origin) -> Iterator[Figure]:
     """HTTP/1.1 on 64 keep-alive connections with 100-byte replies. tarpit has 20 rules that do not match."""
-    targets = {HAPROXY: 1, NGINX: 1.15, ENVOY: 0.25}
+    targets = {HAPROXY: 1.05, NGINX: 1.15, ENVOY: 0.22}
     setup = Setup(origin, rules=IDLE_RULES)
     samples = measure.cpu(rig, setup, list(targets), partial(small_requests, rig), million_requests)
     yield Figure(CPU_PER_REQUEST, samples, targets)
@@ -107,7 +107,7 @@ def tcp(rig: Rig, origin: Origin) -> Iterator[Figure]:
 
 
 def bulk(rig: Rig, origin: Origin) -> Iterator[Figure]:
-    """1 MiB replies on 8 connections. HAProxy and nginx have 256 KiB buffers."""
+    """1 MiB replies on 8 connections. HAProxy and nginx have 256 KiB buffers, and HAProxy splices TCP."""
     path = origin.reply_of(MIB)
 
     def send(port: int, seconds: int) -> Work:
@@ -117,7 +117,7 @@ def bulk(rig: Rig, origin: Origin) -> Iterator[Figure]:
         return measure.cpu(rig, setup, peers, send, lambda work: work.size / GIB / 1000)
 
     setup = Setup(origin, "tcp", "tcp", large_buffers=True, rules=IDLE_TCP_RULES)
-    yield Figure("As TCP: CPU ms per GiB", cpu_ms_per_gib(setup, HAPROXY, TOXIPROXY), {HAPROXY: 1}, style=",.0f")
+    yield Figure("As TCP: CPU ms per GiB", cpu_ms_per_gib(setup, HAPROXY, TOXIPROXY), {HAPROXY: 1.05}, style=",.0f")
     setup = Setup(origin, large_buffers=True, rules=IDLE_RULES)
     yield Figure("As HTTP: CPU ms per GiB", cpu_ms_per_gib(setup, HAPROXY, NGINX, ENVOY), style=",.0f")
 
@@ -179,7 +179,7 @@ def hung(rig: Rig, origin: Origin) -> Iterator[Figure]:
 
 def h2(rig: Rig, origin: Origin) -> Iterator[Figure]:
     """HTTP/2 without TLS, on 8 connections of 16 streams. tarpit has the rules of `http`."""
-    targets = {HAPROXY: 1.25, ENVOY: 0.5}
+    targets = {HAPROXY: 1.2, ENVOY: 0.5}
     upstreams: dict[Protocol, str] = {"h2c": "HTTP/2", "http": "HTTP/1.1"}
 
     def send(port: int, seconds: int) -> Work:

@@ -50,7 +50,8 @@ def shapes(rig: Rig, origin: Origin) -> Iterator[Figure]:
     """HTTP/1.1 in other shapes. HAProxy and nginx share upstream connections among callers; tarpit never does."""
     setup = Setup(origin, rules=IDLE_RULES)
     yield _beside_peers(rig, "A connection for each request", setup, [HAPROXY, NGINX], CLOSE)
-    yield _beside_peers(rig, "The same, and HAProxy shares none", replace(setup, reuse=False), [HAPROXY], CLOSE)
+    unshared = _beside_peers(rig, "The same, and HAProxy shares none", replace(setup, reuse=False), [HAPROXY], CLOSE)
+    yield replace(unshared, ratios={HAPROXY: 1.2})
     headers = "".join(f"wrk.headers['{name}'] = '{value}'\n" for name, value in _BROWSER.items())
     yield _beside_peers(rig, "A browser's 2.5 KiB of headers", setup, [HAPROXY, NGINX], headers)
 

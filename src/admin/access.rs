@@ -8,7 +8,7 @@ use http::uri::Authority;
 use http::{HeaderValue, StatusCode};
 use subtle::ConstantTimeEq;
 
-use super::{Answer, error};
+use super::{ApiResponse, error};
 
 #[derive(Clone)]
 pub struct Token(HeaderValue);
@@ -57,7 +57,7 @@ impl Access {
     }
 
     /// The answer for a request that is not let in.
-    pub(super) fn refusal(&self, head: &Parts) -> Option<Answer> {
+    pub(super) fn error(&self, head: &Parts) -> Option<ApiResponse> {
         let host = head.headers.get(HOST).and_then(|host| host.to_str().ok());
         let is_own = |origin: &HeaderValue| {
             origin.to_str().ok().and_then(|origin| origin.split_once("://")).is_some_and(|(_, from)| Some(from) == host)

@@ -6,15 +6,15 @@ use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::spool::{self, Parameters, Verb};
-use super::{Answer, Call, empty, error, json, schema, wrong_method};
-use crate::config::{Config, Files};
-use crate::finding;
-use crate::guard::Guard;
-use crate::proxy::{Engine, Leaseholder, OpenConnections, ProxyStatus, Refusal, RuleStatus, Terms};
-use crate::report::Finding;
-use crate::rule::{Rule, read_name};
-use crate::syntax::{Mistake, Node, restore_secrets, unknown};
+use super::findings::findings_of;
+use super::{ApiResponse, Call, empty, error, json, schema, wrong_method};
+use crate::analysis::finding::Finding;
+use crate::control::{ControlError, Engine, Leaseholder, OpenConnections, ProxyStatus, RuleStatus, Terms};
+use crate::spec::yaml::{ConfigError, Node, restore_secrets, unknown};
+use crate::spec::{Config, Files, Guard, Rule, read_name};
+use crate::spool::api::{
+    Parameters, Verb, {self as spool},
+};
 use crate::units;
 
 /// For a rule that nobody gave an end.
@@ -28,19 +28,19 @@ pub struct Overview {
     pub findings: Vec<Finding>,
 }
 
-pub async fn answer(engine: &Engine, call: &Call) -> Answer {
-    route(engine, call).await.unwrap_or_else(|refusal| {
-        let status = match refusal {
-            Refusal::Invalid(_) => StatusCode::BAD_REQUEST,
-            Refusal::NotFound(_) => StatusCode::NOT_FOUND,
-            Refusal::Conflict(_) | Refusal::CannotListen(_) => StatusCode::CONFLICT,
-            Refusal::Stopping | Refusal::Failed(_) => StatusCode::SERVICE_UNAVAILABLE,
+pub async fn answer(engine: &Engine, call: &Call) -> ApiResponse {
+    route(engine, call).await.unwrap_or_else(|cause| {
+        let status = match cause {
+            ControlError::Invalid(_) => StatusCode::BAD_REQUEST,
+            ControlError::NotFound(_) => StatusCode::NOT_FOUND,
+            ControlError::Conflict(_) | ControlError::CannotListen(_) => StatusCode::CONFLICT,
+            ControlError::Stopping | ControlError::Failed(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
-        error(status, &refusal.to_string())
+        error(status, &cause.to_string())
     })
 }
 
-async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
+async fn route(engine: &Engine, call: &Call) -> Result<ApiResponse, ControlError> {
     let (source, ok) = (&call.source("the API"), StatusCode::OK);
     let method = if call.head.method == Method::HEAD { "GET" } else { call.head.method.as_str() };
     if let ["spool", rest @ ..] = &call.segments()[1..] {
@@ -51,9 +51,7 @@ async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
     }
     Ok(match (&call.segments()[1..], method) {
         (["openapi.json"], "GET") => json(ok, schema::openapi().map_err(invalid)?),
-        (["proxies"], "GET") => {
-            json(ok, Overview { proxies: engine.status().await, findings: finding::of_proxies(engine) })
-        }
+        (["proxies"], "GET") => json(ok, Overview { proxies: engine.status().await, findings: findings_of(engine) }),
         (["openapi.json"] | ["proxies"], _) => wrong_method("GET, HEAD"),
 
         (["rules"], "DELETE") => lifted(engine.clear(None, None, source).await?),
@@ -84,7 +82,7 @@ async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
         (["proxies", proxy, "leases", holder], "DELETE") => {
             let ended =
                 engine.end_leases(proxy, |known| *known == Leaseholder::Client(holder.to_string()), source).await?;
-            json(ok, ended.ok_or_else(|| Refusal::NotFound(format!("`{holder}` has no lease here")))?)
+            json(ok, ended.ok_or_else(|| ControlError::NotFound(format!("`{holder}` has no lease here")))?)
         }
         (["proxies", _, "leases", _], _) => wrong_method("PUT, DELETE"),
 
@@ -92,7 +90,7 @@ async fn route(engine: &Engine, call: &Call) -> Result<Answer, Refusal> {
     })
 }
 
-async fn route_spool(engine: &Engine, call: &Call, path: &[&str], method: &str) -> Result<Answer, Refusal> {
+async fn route_spool(engine: &Engine, call: &Call, path: &[&str], method: &str) -> Result<ApiResponse, ControlError> {
     let (verb, id) = match (path, method) {
         ([], "GET") => (Verb::Count, None),
         ([], _) => return Ok(wrong_method("GET, HEAD")),
@@ -111,11 +109,11 @@ async fn route_spool(engine: &Engine, call: &Call, path: &[&str], method: &str) 
     Ok(json(StatusCode::OK, answer))
 }
 
-fn no_such_path() -> Refusal {
-    Refusal::NotFound("no such path: /api/openapi.json lists them".into())
+fn no_such_path() -> ControlError {
+    ControlError::NotFound("no such path: /api/openapi.json lists them".into())
 }
 
-async fn put_proxy(engine: &Engine, name: &str, call: &Call, source: &str) -> Result<Answer, Refusal> {
+async fn put_proxy(engine: &Engine, name: &str, call: &Call, source: &str) -> Result<ApiResponse, ControlError> {
     let lease = asked_lease(call)?;
     let (mut body, own_name) = (object(call)?, name.to_owned());
     check_name(&mut body, name)?;
@@ -125,7 +123,7 @@ async fn put_proxy(engine: &Engine, name: &str, call: &Call, source: &str) -> Re
         Config::read_proxies(&[proxy], &mut Files::forbidden()).map_err(invalid)
     });
     let status = if engine.proxy(name.trim()).is_ok() { StatusCode::OK } else { StatusCode::CREATED };
-    for mut config in read.await.map_err(|error| Refusal::Invalid(error.to_string()))?? {
+    for mut config in read.await.map_err(|error| ControlError::Invalid(error.to_string()))?? {
         // Its rules and guards are leased like any other that comes this way, so that they end too.
         let rules = std::mem::take(&mut config.rules).into_iter().map(|rule| (lease_of(&rule, lease), rule));
         let mut leases: Vec<_> = rules.map(|(length, rule)| Terms::for_rule(rule, length)).collect();
@@ -143,19 +141,19 @@ async fn put_rule(
     name: Option<&str>,
     call: &Call,
     source: &str,
-) -> Result<Answer, Refusal> {
-    let (setup, mut body) = (engine.proxy(proxy)?.setup(), object(call)?);
+) -> Result<ApiResponse, ControlError> {
+    let (snapshot, mut body) = (engine.proxy(proxy)?.snapshot(), object(call)?);
     // So that what a GET gave can be put again.
     body.retain(|key, _| !RuleStatus::READ_ONLY.contains(&key.as_str()));
     if let Some(name) = name {
         check_name(&mut body, name)?;
         body.insert("name".into(), name.into());
     }
-    let known = body.get("name").and_then(|name| setup.rules.named(name.as_str()?).ok());
+    let known = body.get("name").and_then(|name| snapshot.rules.named(name.as_str()?).ok());
     let mut body = Value::from(body);
     restore_secrets(&mut body, &known.map(|armed| armed.rule.written()).unwrap_or_default())
-        .map_err(Refusal::Invalid)?;
-    let (rule, _) = setup.with_context(|context| Rule::read(&Node::from_json(&body), context)).map_err(invalid)?;
+        .map_err(ControlError::Invalid)?;
+    let (rule, _) = snapshot.with_context(|context| Rule::read(&Node::from_json(&body), context)).map_err(invalid)?;
     let length = lease_of(&rule, asked_lease(call)?);
     let name = rule.name.clone();
     engine.put_lease(proxy, Terms::for_rule(rule, length), source).await?;
@@ -165,12 +163,12 @@ async fn put_rule(
 /// `Some(None)` is for ever.
 type AskedLease = Option<Option<Duration>>;
 
-fn asked_lease(call: &Call) -> Result<AskedLease, Refusal> {
+fn asked_lease(call: &Call) -> Result<AskedLease, ControlError> {
     parameters(call, &["lease"])?
         .get("lease")
         .map(|length| units::period_or_forever(length))
         .transpose()
-        .map_err(Refusal::Invalid)
+        .map_err(ControlError::Invalid)
 }
 
 /// By default, a rule that ends by itself stays a while longer, for its counters to be read.
@@ -178,10 +176,16 @@ fn lease_of(rule: &Rule, asked: AskedLease) -> Option<Duration> {
     asked.unwrap_or(Some(DEFAULT_LEASE + rule.planned_time()))
 }
 
-async fn put_lease(engine: &Engine, proxy: &str, holder: &str, call: &Call, source: &str) -> Result<Answer, Refusal> {
-    let (setup, body) = (engine.proxy(proxy)?.setup(), Node::from_json(&object(call)?.into()));
-    let holder = Leaseholder::Client(read_name(holder).map_err(Refusal::Invalid)?);
-    let terms = setup.with_context(|context| {
+async fn put_lease(
+    engine: &Engine,
+    proxy: &str,
+    holder: &str,
+    call: &Call,
+    source: &str,
+) -> Result<ApiResponse, ControlError> {
+    let (snapshot, body) = (engine.proxy(proxy)?.snapshot(), Node::from_json(&object(call)?.into()));
+    let holder = Leaseholder::Client(read_name(holder).map_err(ControlError::Invalid)?);
+    let terms = snapshot.with_context(|context| {
         let fields = body.fields(&["for", "rules", "guards"])?;
         let list = |key| fields.with(key, Node::list).map(Option::unwrap_or_default);
         let length = Some(fields.require("for", "10s")?.read(units::period)?);
@@ -196,40 +200,41 @@ async fn put_lease(engine: &Engine, proxy: &str, holder: &str, call: &Call, sour
     })
 }
 
-fn lifted(rules: Vec<(String, std::sync::Arc<str>)>) -> Answer {
+fn lifted(rules: Vec<(String, std::sync::Arc<str>)>) -> ApiResponse {
     let rules: Vec<_> = rules.iter().map(|(proxy, rule)| json!({ "proxy": proxy, "rule": &**rule })).collect();
     json(StatusCode::OK, json!({ "lifted": rules }))
 }
 
-fn object(call: &Call) -> Result<Map<String, Value>, Refusal> {
+fn object(call: &Call) -> Result<Map<String, Value>, ControlError> {
     let text = encoding_rs::UTF_8.decode(&call.body).0;
-    serde_json::from_str(&text).map_err(|error| Refusal::Invalid(format!("the body must be a JSON object: {error}")))
+    serde_json::from_str(&text)
+        .map_err(|error| ControlError::Invalid(format!("the body must be a JSON object: {error}")))
 }
 
 /// Takes `name` out of a body, where it may only repeat the path.
-fn check_name(body: &mut Map<String, Value>, name: &str) -> Result<(), Refusal> {
+fn check_name(body: &mut Map<String, Value>, name: &str) -> Result<(), ControlError> {
     match body.shift_remove("name") {
         Some(other) if other != name => {
-            Err(Refusal::Invalid(format!("the path names `{name}`, but the body names {other}")))
+            Err(ControlError::Invalid(format!("the path names `{name}`, but the body names {other}")))
         }
         _ => Ok(()),
     }
 }
 
 /// A misspelt one must not go unnoticed.
-fn parameters(call: &Call, known: &[&str]) -> Result<Parameters, Refusal> {
+fn parameters(call: &Call, known: &[&str]) -> Result<Parameters, ControlError> {
     let mut given = Parameters::new();
     for (name, value) in form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes()) {
         if !known.contains(&&*name) {
-            return Err(Refusal::Invalid(unknown("parameter", &name, known.iter().copied())));
+            return Err(ControlError::Invalid(unknown("parameter", &name, known.iter().copied())));
         }
         if given.insert(name.to_string(), value.into_owned()).is_some() {
-            return Err(Refusal::Invalid(format!("`{name}` is given twice: remove one")));
+            return Err(ControlError::Invalid(format!("`{name}` is given twice: remove one")));
         }
     }
     Ok(given)
 }
 
-fn invalid(mistake: Mistake) -> Refusal {
-    Refusal::Invalid(mistake.into_message())
+fn invalid(error: ConfigError) -> ControlError {
+    ControlError::Invalid(error.into_message())
 }

@@ -17,7 +17,7 @@ pub struct ApiClient {
     pub token: Option<Token>,
     /// What to call it in errors.
     pub address: String,
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 #[derive(Debug)]
@@ -56,7 +56,7 @@ impl ApiClient {
             Ok((reply.status, reply.collect().await.map_err(|failure| failure.to_string())?))
         };
         let answered: Result<_, String> =
-            tokio::time::timeout(self.patience, exchange).await.unwrap_or(Err("it did not answer".into()));
+            tokio::time::timeout(self.timeout, exchange).await.unwrap_or(Err("it did not answer".into()));
         let (status, body) = answered.map_err(|cause| ApiError {
             status: None,
             message: format!("cannot reach tarpit at {}: {cause}", self.address),

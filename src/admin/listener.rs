@@ -15,11 +15,12 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::{Access, Admin, Answer, Call, error, live_page, text, toxiproxy};
-use crate::net::{self, Instant, descriptors};
+use super::{Access, Admin, ApiResponse, Call, error, live_page, text, toxiproxy};
+use crate::net;
+use crate::net::{BindError, Instant, descriptors};
 
 /// For a request to arrive, and between requests.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_BODY: usize = 4 << 20;
 
 pub(super) struct Connection {
@@ -31,7 +32,7 @@ pub(super) struct Connection {
 impl Admin {
     /// Serves in the background, and returns the address as bound.
     pub async fn listen(self: &Rc<Self>, address: SocketAddr, access: Access) -> Result<SocketAddr, String> {
-        let explain = |error| net::bind_error(address, &error);
+        let explain = |error| BindError(address, error).to_string();
         let listener = TcpListener::bind(address).await.map_err(explain)?;
         let bound = listener.local_addr().map_err(explain)?;
         spawn_local(self.clone().accept(listener, Rc::new(access)));
@@ -78,7 +79,7 @@ impl Admin {
             Ok::<_, Infallible>(answer)
         });
         let mut builder = Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).half_close(true).title_case_headers(true);
+        builder.timer(TokioTimer::new()).header_read_timeout(TIMEOUT).half_close(true).title_case_headers(true);
         let _ = builder.serve_connection(TokioIo::new(stream), service).await;
     }
 
@@ -88,11 +89,11 @@ impl Admin {
         peer: SocketAddr,
         access: &Access,
         idle_since: &Cell<Option<Instant>>,
-    ) -> Answer {
+    ) -> ApiResponse {
         let (head, body) = request.into_parts();
         let is_metrics_only = matches!(access, Access::MetricsOnly);
         let browser = || live_page(&head).or_else(|| toxiproxy::refuse_browser(&head)).filter(|_| !is_metrics_only);
-        if let Some(answer) = self.health(&head).or_else(browser).or_else(|| access.refusal(&head)) {
+        if let Some(answer) = self.health(&head).or_else(browser).or_else(|| access.error(&head)) {
             return answer;
         }
         if head.uri.path() == "/metrics" {
@@ -108,7 +109,7 @@ impl Admin {
         if body.size_hint().lower() > MAX_BODY as u64 {
             return too_large();
         }
-        let body = match tokio::time::timeout(PATIENCE, Limited::new(body, MAX_BODY).collect()).await {
+        let body = match tokio::time::timeout(TIMEOUT, Limited::new(body, MAX_BODY).collect()).await {
             Ok(Ok(body)) => body.to_bytes(),
             Ok(Err(cause)) if cause.is::<LengthLimitError>() => return too_large(),
             _ => return error(StatusCode::BAD_REQUEST, "the body did not arrive whole"),

@@ -4,9 +4,9 @@
 mod access;
 mod api;
 mod client;
+mod findings;
 mod listener;
 mod schema;
-pub mod spool;
 mod toxiproxy;
 
 use std::cell::{Cell, RefCell};
@@ -17,12 +17,13 @@ pub use access::{Access, Token};
 pub use api::Overview;
 use bytes::Bytes;
 pub use client::{ApiClient, ApiError, path_of};
+pub use findings::{findings_of, hops_of};
 use http::header::{ALLOW, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderValue, Method, Response, StatusCode};
 pub use schema::file_schema;
 
-use crate::proxy::Engine;
+use crate::control::Engine;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 
@@ -44,7 +45,7 @@ struct Call {
     peer: SocketAddr,
 }
 
-type Answer = Response<String>;
+type ApiResponse = Response<String>;
 
 impl Admin {
     pub fn new(engine: Arc<Engine>) -> Admin {
@@ -52,7 +53,7 @@ impl Admin {
     }
 
     /// `None` for a request that is not about health.
-    fn health(&self, head: &Parts) -> Option<Answer> {
+    fn health(&self, head: &Parts) -> Option<ApiResponse> {
         Some(match head.uri.path() {
             "/healthz" | "/readyz" if !is_reading(head) => wrong_method("GET, HEAD"),
             "/readyz" if !self.is_ready.get() => text(StatusCode::SERVICE_UNAVAILABLE, "not ready"),
@@ -61,7 +62,7 @@ impl Admin {
         })
     }
 
-    async fn metrics(&self, head: &Parts) -> Answer {
+    async fn metrics(&self, head: &Parts) -> ApiResponse {
         if !is_reading(head) {
             return wrong_method("GET, HEAD");
         }
@@ -74,7 +75,7 @@ impl Admin {
         }
     }
 
-    async fn control(&self, call: Call) -> Answer {
+    async fn control(&self, call: Call) -> ApiResponse {
         // Lifting faults never queues behind a change that is waiting for DNS.
         let is_lifting = call.head.method == Method::DELETE
             && matches!(call.segments()[..], ["api", "rules"] | ["api", "proxies", _, "rules" | "leases", ..]);
@@ -102,7 +103,7 @@ impl Call {
 }
 
 /// `None` for a request that is not for it.
-fn live_page(head: &Parts) -> Option<Answer> {
+fn live_page(head: &Parts) -> Option<ApiResponse> {
     if !is_reading(head) {
         return None;
     }
@@ -120,7 +121,7 @@ fn is_reading(head: &Parts) -> bool {
     matches!(head.method, Method::GET | Method::HEAD)
 }
 
-fn respond(status: StatusCode, content_type: &'static str, body: String) -> Answer {
+fn respond(status: StatusCode, content_type: &'static str, body: String) -> ApiResponse {
     let mut response = Response::new(body);
     *response.status_mut() = status;
     if !response.body().is_empty() {
@@ -130,24 +131,24 @@ fn respond(status: StatusCode, content_type: &'static str, body: String) -> Answ
     response
 }
 
-fn text(status: StatusCode, line: &str) -> Answer {
+fn text(status: StatusCode, line: &str) -> ApiResponse {
     respond(status, TEXT, format!("{line}\n"))
 }
 
-fn json(status: StatusCode, value: impl serde::Serialize) -> Answer {
+fn json(status: StatusCode, value: impl serde::Serialize) -> ApiResponse {
     respond(status, "application/json", serde_json::to_string(&value).unwrap_or_default() + "\n")
 }
 
 /// The form of an error in both APIs.
-fn error(status: StatusCode, cause: &str) -> Answer {
+fn error(status: StatusCode, cause: &str) -> ApiResponse {
     json(status, serde_json::json!({ "error": cause, "status": status.as_u16() }))
 }
 
-fn empty(status: StatusCode) -> Answer {
+fn empty(status: StatusCode) -> ApiResponse {
     respond(status, TEXT, String::new())
 }
 
-fn wrong_method(allowed: &'static str) -> Answer {
+fn wrong_method(allowed: &'static str) -> ApiResponse {
     let mut answer = empty(StatusCode::METHOD_NOT_ALLOWED);
     answer.headers_mut().insert(ALLOW, HeaderValue::from_static(allowed));
     answer

@@ -202,6 +202,6 @@ components:
         ok: *integer
         wrongly_aborted: *integer
         in_flight_peak: { <<: *integer, description: Since readings were last taken. }
-        stuck: { <<: *integer, description: "In flight for over a second, now." }
+        stuck: { <<: *integer, description: "Stopped by a fault now, or in flight for over a second and twice as long as any success." }
         fired: { <<: *counts, description: By rule. }
         actions: { <<: *counts, description: By guard. }

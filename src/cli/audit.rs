@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
-use super::common::{self, TakenAdminPort};
+use super::common::TakenAdminPort;
 use super::output::{check_writable, write_whole};
 use super::signals::interruption;
-use super::{Exit, print};
+use super::{Exit, common, print};
+use crate::control::Options;
 use crate::experiment::Audit;
-use crate::proxy::Options;
+use crate::relay::Readers;
 use crate::units;
 
 /// Events that may come between two looks at them.
@@ -49,8 +50,13 @@ pub async fn audit(args: Args) -> Exit {
     let _log = args.common.logging.start(LevelFilter::WARN);
     args.json.as_deref().map(check_writable).transpose()?;
     let (interrupted, (tap, traces)) = (interruption()?, tokio::sync::mpsc::channel(BACKLOG));
-    let process =
-        args.common.start(TakenAdminPort::PickAnother, Options { tap: Some(tap), ..Options::default() }).await?;
+    let process = args
+        .common
+        .start(
+            TakenAdminPort::PickAnother,
+            Options { readers: Readers { tap: Some(tap), log: false }, ..Options::default() },
+        )
+        .await?;
     let audit = Audit {
         engine: process.engine(),
         listen: &args.listen,

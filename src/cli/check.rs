@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::{Exit, print};
-use crate::config::{Config, Files, Inputs, is_experiment};
 use crate::experiment::Plan;
+use crate::spec::{Config, Files, Inputs, is_experiment};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -11,9 +11,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::output::write_whole;
 use super::{logging, steering};
 use crate::admin::{Access, Admin};
-use crate::net::{self, buffer, descriptors};
-use crate::proxy::{Engine, Options};
-use crate::units;
+use crate::control::{Engine, Options};
+use crate::net::{buffer, descriptors};
+use crate::relay::Readers;
+use crate::{net, units};
 
 const DEFAULT_ADMIN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8474);
 /// Tells a tarpit that this one starts that the `TARPIT_ADMIN` it inherits is taken.
@@ -89,8 +90,13 @@ impl Args {
             .map(PathBuf::from)
             .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
         let state_folder = self.state_dir.clone().or(state_home.map(|home| home.join("tarpit")));
-        let options =
-            Options { threads, seed: self.seed, log_exchanges: self.logging.log_exchanges, state_folder, ..options };
+        let options = Options {
+            threads,
+            seed: self.seed,
+            readers: Readers { log: self.logging.log_exchanges, ..options.readers },
+            state_folder,
+            ..options
+        };
         let admin = Rc::new(Admin::new(Engine::start(options).map_err(|error| error.to_string())?));
 
         let admin_address = self.listen_for_admin(&admin, if_taken).await?;
@@ -158,7 +164,7 @@ impl Process {
         let Some(path) = &self.ports_file else { return Ok(()) };
         let proxies = self.engine().proxies();
         let proxies: serde_json::Map<_, _> =
-            proxies.iter().map(|proxy| (proxy.name.clone(), json!(proxy.setup().address))).collect();
+            proxies.iter().map(|proxy| (proxy.name.clone(), json!(proxy.address))).collect();
         let ca = self.engine().authority_file().map(|file| file.to_string_lossy());
         let ports =
             json!({ "admin": self.admin_address, "metrics": self.metrics_address, "proxies": proxies, "ca": ca });

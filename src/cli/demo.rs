@@ -1,7 +1,7 @@
 //! `tarpit demo`
 
-use super::experiment::{self, Options};
-use super::{Exit, print};
+use super::experiment::Options;
+use super::{Exit, experiment, print};
 use crate::experiment::Plan;
 
 const EXPERIMENT: &str = include_str!("../../examples/experiments/demo.yaml");

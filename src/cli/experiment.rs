@@ -6,15 +6,15 @@ use std::path::PathBuf;
 
 use tracing::level_filters::LevelFilter;
 
-use super::common::{self, TakenAdminPort};
+use super::common::TakenAdminPort;
 use super::output::{check_writable, write_whole};
 use super::progress::Display;
 use super::signals::interruption;
-use super::{COULD_NOT_RUN, EXPECTATION_FAILED, Exit, print};
-use crate::config::Files;
+use super::{COULD_NOT_RUN, EXPECTATION_FAILED, Exit, common, print};
 use crate::experiment::{Plan, Runner};
-use crate::proxy;
-use crate::report::{self, Status};
+use crate::report::Status;
+use crate::spec::Files;
+use crate::{control, report};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,7 +53,7 @@ pub async fn run(plan: Plan, driver: &[OsString], options: Options) -> Exit {
     let interrupted = interruption()?;
     let process = options
         .common
-        .start(TakenAdminPort::PickAnother, proxy::Options { scratch_spools: true, ..Default::default() })
+        .start(TakenAdminPort::PickAnother, control::Options { scratch_spools: true, ..Default::default() })
         .await?;
     let display = Display::start(&plan, process.admin_address(), !driver.is_empty());
     let runner = Runner {

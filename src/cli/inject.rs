@@ -6,9 +6,10 @@ use http::Method;
 
 use super::{Exit, print, steering};
 use crate::admin::path_of;
-use crate::proxy::RuleStatus;
-use crate::syntax::{Node, parse_inline};
-use crate::units::{self, Time};
+use crate::control::RuleStatus;
+use crate::spec::yaml::{Node, parse_inline};
+use crate::units;
+use crate::units::Time;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tarpit inject inventory 'hang: request, match: { path: /stock }' --for 30s")]

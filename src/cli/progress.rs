@@ -7,8 +7,8 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use crate::analysis::{Subject, Unit};
 use crate::experiment::{Plan, Progress};
-use crate::report::{Subject, Unit};
 
 const BAR_WIDTH: f64 = 14.0;
 const LOG_INTERVAL: Duration = Duration::from_secs(5);

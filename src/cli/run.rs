@@ -5,19 +5,18 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::process::Signal;
-
-use tokio::signal::unix::{self, SignalKind, signal};
+use tokio::signal::unix;
+use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
-use super::common::{self, Process, TakenAdminPort};
+use super::common::{Process, TakenAdminPort};
 use super::signals::Stops;
-use super::{EXPECTATION_FAILED, Exit, print};
-use crate::config::{Inputs, ProxyFlags, Watcher};
-use crate::finding;
+use super::{EXPECTATION_FAILED, Exit, common, print};
+use crate::admin::findings_of;
+use crate::control::{Engine, Options};
 use crate::net::Child;
-use crate::proxy::{Engine, Options, Proxy, Setup};
-use crate::report::{self, GuardSummary, ProxySummary, RuleSummary};
-use crate::units;
+use crate::spec::{Inputs, ProxyFlags, Watcher};
+use crate::{report, units};
 
 /// After a command has ended, its connections need only a moment to be seen closing.
 const SETTLING_TIME: Duration = Duration::from_millis(100);
@@ -67,7 +66,7 @@ pub async fn run(args: Args) -> Exit {
     let config = watcher.load()?;
     let (mut stops, hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
     let options = Options {
-        forgets_old_trouble: args.command.is_empty(),
+        forgets_old_failures: args.command.is_empty(),
         remembers_rules: args.require_fired,
         ..Options::default()
     };
@@ -95,7 +94,7 @@ pub async fn run(args: Args) -> Exit {
     };
     process.admin.is_ready.set(false);
     // Draining lifts the rules, and the summary is about them.
-    let setups: Vec<_> = process.engine().proxies().iter().map(|proxy| (proxy.clone(), proxy.setup())).collect();
+    let before_draining = if stop.is_some() { process.engine().status().await } else { Vec::new() };
     let status = match stop {
         Some(stop) => shut_down(stop, &mut stops, &mut child, process.engine(), args.drain).await?,
         None => {
@@ -109,9 +108,12 @@ pub async fn run(args: Args) -> Exit {
         }
     };
 
-    let summaries: Vec<_> = setups.iter().map(|(proxy, setup)| summarise(process.engine(), proxy, setup)).collect();
+    let mut summaries = process.engine().status().await;
+    for (summary, before) in summaries.iter_mut().zip(before_draining) {
+        (summary.rules, summary.guards) = (before.rules, before.guards);
+    }
     if child.is_some() || args.require_fired {
-        print(&(report::summary(&summaries) + &report::findings("Findings", &finding::of_proxies(process.engine()))))?;
+        print(&(report::summary(&summaries) + &report::findings("Findings", &findings_of(process.engine()))))?;
     }
     let missed = if args.require_fired { missed_faults(process.engine()) } else { String::new() };
     print(&missed)?;
@@ -125,7 +127,7 @@ fn missed_faults(engine: &Engine) -> String {
     match rules.is_empty() {
         true => "FAILED: no rule fired, because none was armed or asked for\n".into(),
         false => silent
-            .map(|((proxy, rule), _)| format!("FAILED: the rule `{rule}` of the proxy `{proxy}` never fired\n"))
+            .map(|([proxy, rule, _], _)| format!("FAILED: the rule `{rule}` of the proxy `{proxy}` never fired\n"))
             .collect(),
     }
 }
@@ -143,17 +145,17 @@ async fn shut_down(
     stops: &mut Stops,
     child: &mut Option<Child>,
     engine: &Engine,
-    patience: Duration,
+    timeout: Duration,
 ) -> std::io::Result<u8> {
-    tracing::info!("lifting all faults, and draining for up to {}", units::Time(patience));
+    tracing::info!("lifting all faults, and draining for up to {}", units::Time(timeout));
     let command_ended = async {
         if let Some(child) = child {
-            let _ = child.stop(stop, patience).await;
+            let _ = child.stop(stop, timeout).await;
         }
     };
     tokio::select! {
         // The command comes first, so that it has its signal before any fault is lifted.
-        _ = async { tokio::join!(biased; command_ended, engine.drain(patience)) } => {}
+        _ = async { tokio::join!(biased; command_ended, engine.drain(timeout)) } => {}
         _ = stops.next() => {}
     }
     match child {
@@ -180,8 +182,8 @@ async fn follow_files(mut watcher: Watcher, mut hangups: unix::Signal, process: 
             Err(error) => return error,
         };
         let applied = match loaded {
-            Some(Ok(config)) => process.engine().apply(config).await.map_err(|refusal| refusal.to_string()),
-            Some(Err(mistake)) => Err(mistake.to_string()),
+            Some(Ok(config)) => process.engine().apply(config).await.map_err(|error| error.to_string()),
+            Some(Err(error)) => Err(error.to_string()),
             None => continue,
         };
         match &applied {
@@ -192,25 +194,5 @@ async fn follow_files(mut watcher: Watcher, mut hangups: unix::Signal, process: 
             tracing::error!("{error}");
         }
         process.engine().metrics.count_reload(applied.is_ok());
-    }
-}
-
-fn summarise(engine: &Engine, proxy: &Proxy, setup: &Setup) -> ProxySummary {
-    let rules = setup.rules.all().iter().map(|armed| RuleSummary {
-        name: armed.rule.name.to_string(),
-        description: armed.rule.to_string(),
-        matched: armed.matched(),
-        fired: armed.switch.fired(),
-    });
-    let guards = setup.guards.iter().map(|posted| GuardSummary {
-        name: posted.guard.name.to_string(),
-        description: posted.guard.to_string(),
-        actions: posted.meter.total(),
-    });
-    ProxySummary {
-        name: proxy.name.clone(),
-        outcomes: engine.metrics.totals(&proxy.name).by_outcome,
-        rules: rules.collect(),
-        guards: guards.collect(),
     }
 }

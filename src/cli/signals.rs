@@ -1,7 +1,10 @@
 //! Requests to stop.
 
 use rustix::process::Signal;
-use tokio::signal::unix::{self, SignalKind, signal};
+use tokio::signal::unix;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::net::remember_nohup;
 
 pub struct Stops {
     terminate: unix::Signal,
@@ -10,6 +13,7 @@ pub struct Stops {
 
 impl Stops {
     pub fn listen() -> std::io::Result<Stops> {
+        remember_nohup();
         Ok(Stops { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
     }
 

@@ -1,22 +1,19 @@
 //! `tarpit spool`
 
 use std::error::Error;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use http::Method;
 use serde_json::Value;
 
 use super::{Exit, print, steering};
-use crate::admin::spool::{self, Parameters, Verb};
 use crate::admin::{ApiClient, path_of};
-use crate::proxy::SpoolInUse;
 use crate::report::table;
-use crate::spool::{FILE, Store};
+use crate::spool::api::{Parameters, Verb, perform_in};
 
 /// A purge of millions takes a while.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -99,9 +96,9 @@ pub async fn spool(args: Args) -> Exit {
     let given = some.into_iter().flat_map(|some| [("proxy", some.proxy), ("state", some.state)]).chain(more);
     let given: Parameters = given.filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
     let answer = match &args.dir {
-        Some(dir) => from_folder(dir, verb, id.as_deref(), &given).await?,
+        Some(dir) => perform_in(dir, verb, id.as_deref(), &given).await?,
         None => {
-            from_api(ApiClient { patience: PATIENCE, ..args.steering.connect()? }, verb, id.as_deref(), &given).await?
+            from_api(ApiClient { timeout: TIMEOUT, ..args.steering.connect()? }, verb, id.as_deref(), &given).await?
         }
     };
     print(&match (verb, id) {
@@ -143,17 +140,6 @@ async fn from_api(
         [Some("spool"), (verb != Verb::Count).then_some("messages"), id, tail].into_iter().flatten().collect();
     let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
     Ok(client.call(method, &format!("{}?{query}", path_of(&segments)), None).await?)
-}
-
-async fn from_folder(dir: &Path, verb: Verb, id: Option<&str>, given: &Parameters) -> Result<Value, Box<dyn Error>> {
-    if !dir.join(FILE).exists() {
-        return Err(format!("{} is not a spool: it has no {FILE}", dir.display()).into());
-    }
-    let store = Arc::new(Store::open(dir, verb != Verb::Purge)?);
-    let alone = SpoolInUse { proxy: "-".into(), guard: "-".into(), present: None, store: store.clone() };
-    let answer = spool::perform(vec![alone], verb, id, given).await;
-    store.close().await;
-    Ok(answer?)
 }
 
 /// `None` for an empty list.

@@ -8,8 +8,9 @@ use serde_json::Value;
 
 use super::{Exit, print_if_read, steering};
 use crate::admin::{Overview, path_of};
-use crate::proxy::ProxyStatus;
-use crate::report::{self, table};
+use crate::control::ProxyStatus;
+use crate::report;
+use crate::report::table;
 use crate::units::Time;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

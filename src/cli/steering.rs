@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::admin::{ApiClient, Token};
-use crate::config::{Scheme, read_url};
 use crate::net::client::Client;
 use crate::net::tls::{Trust, UpstreamTls};
+use crate::spec::{Scheme, read_url};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -57,7 +57,7 @@ impl Args {
             client: Client::new(endpoint, tls.map(Arc::new)),
             token: self.token.read()?,
             address,
-            patience: Duration::from_secs(10),
+            timeout: Duration::from_secs(10),
         })
     }
 }

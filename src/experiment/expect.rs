@@ -1,12 +1,11 @@
-//! Conditions on what was measured, for `expect` and `abort_if`.
+//! Reads the conditions of `expect` and `abort_if`.
 
 use std::cmp::Ordering;
-use std::fmt;
 
-use super::plan::Variant;
-use crate::report::{Key, MEASURES, Subject, Unit};
-use crate::syntax::{Fields, Mistake, Node, unknown};
-use crate::units;
+use super::condition::{Comparison, Condition, read_quantity};
+use super::variant::Variant;
+use crate::analysis::{MEASURES, Subject, Unit};
+use crate::spec::yaml::{ConfigError, Fields, Node, unknown};
 
 /// Longer signs first, so that `<=` is not read as `<`.
 const SIGNS: [(&str, &[Ordering]); 7] = [
@@ -19,50 +18,8 @@ const SIGNS: [(&str, &[Ordering]); 7] = [
     ("=", &[Ordering::Equal]),
 ];
 
-pub struct Condition {
-    /// Its index and name. `None` is the whole run.
-    pub phase: Option<(usize, String)>,
-    pub key: Key,
-    pub unit: Unit,
-    /// All must hold.
-    comparisons: Vec<Comparison>,
-    /// Conditions of one entry share this. To abort, all of them must hold.
-    pub entry: usize,
-}
-
-#[derive(Clone)]
-struct Comparison {
-    allowed: &'static [Ordering],
-    bound: f64,
-    written: String,
-}
-
-impl Condition {
-    /// As in "load browse success >= 99%".
-    pub fn comparison(&self) -> String {
-        let Key { subject, name, measure } = &self.key;
-        let comparisons: Vec<_> = self.comparisons.iter().map(|comparison| comparison.written.as_str()).collect();
-        format!("{} {name} {measure} {}", subject.word(), comparisons.join(" and "))
-    }
-
-    /// With as many digits as it takes for the figure to agree with the verdict.
-    pub fn show(&self, value: f64) -> String {
-        let agrees =
-            |shown: &String| read_quantity(shown, self.unit).is_ok_and(|read| self.holds(read) == self.holds(value));
-        (0..9).map(|more| self.unit.show_with(value, more)).find(agrees).unwrap_or_else(|| self.unit.show(Some(value)))
-    }
-
-    pub fn holds(&self, value: f64) -> bool {
-        // So that 7 of 100 equals 7%, although neither is exact in binary.
-        let rounded = |number: f64| (number * 1e9).round();
-        self.comparisons
-            .iter()
-            .all(|comparison| comparison.allowed.contains(&rounded(value).total_cmp(&rounded(comparison.bound))))
-    }
-}
-
 /// The conditions that concern the variant at `index`. Names are checked against all variants.
-pub fn read(list: Option<&Node>, variants: &[Variant], index: usize) -> Result<Vec<Condition>, Mistake> {
+pub fn read(list: Option<&Node>, variants: &[Variant], index: usize) -> Result<Vec<Condition>, ConfigError> {
     let mut keys = vec!["variant", "phase"];
     keys.extend(Subject::ALL.map(Subject::word));
     MEASURES.iter().for_each(|(_, measure, _)| keys.extend((!keys.contains(measure)).then_some(*measure)));
@@ -97,7 +54,7 @@ pub fn read(list: Option<&Node>, variants: &[Variant], index: usize) -> Result<V
     Ok(conditions)
 }
 
-fn choose_variants<'a>(fields: &Fields, variants: &'a [Variant]) -> Result<Vec<&'a Variant>, Mistake> {
+fn choose_variants<'a>(fields: &Fields, variants: &'a [Variant]) -> Result<Vec<&'a Variant>, ConfigError> {
     let names_of = |variant: &'a Variant| variant.aliases.iter().chain([&variant.name]).map(String::as_str);
     let mut known: Vec<_> = variants.iter().flat_map(names_of).map(|name| (name, name)).collect();
     known.sort();
@@ -114,7 +71,7 @@ fn choose_subject<'a>(
     fields: &Fields,
     node: &Node,
     variants: &[&'a Variant],
-) -> Result<(Subject, Vec<&'a str>), Mistake> {
+) -> Result<(Subject, Vec<&'a str>), ConfigError> {
     let mut named = Subject::ALL.into_iter().filter_map(|subject| Some((subject, fields.get(subject.word())?)));
     let known = |subject| {
         let mut names: Vec<_> =
@@ -126,19 +83,19 @@ fn choose_subject<'a>(
     match (named.next(), named.next()) {
         (Some((first, _)), Some((second, _))) => {
             Err(fields
-                .mistake(second.word(), format!("give the {} and the {} an entry each", first.word(), second.word())))
+                .error(second.word(), format!("give the {} and the {} an entry each", first.word(), second.word())))
         }
         (Some((subject, names)), None) => {
             Ok((subject, names.one_or_more(|name| one_of(name, subject.word(), &known(subject)))?))
         }
-        _ if known(Subject::Load).is_empty() => Err(node.mistake("say what this is about, as in `proxy: inventory`")),
+        _ if known(Subject::Load).is_empty() => Err(node.error("say what this is about, as in `proxy: inventory`")),
         _ => Ok((Subject::Load, known(Subject::Load).into_iter().map(|(name, _)| name).collect())),
     }
 }
 
 type Measure = (&'static str, Unit, Vec<Comparison>);
 
-fn read_measures(fields: &Fields, node: &Node, subject: Subject) -> Result<Vec<Measure>, Mistake> {
+fn read_measures(fields: &Fields, node: &Node, subject: Subject) -> Result<Vec<Measure>, ConfigError> {
     let own: Vec<_> = subject.measures().map(|(measure, _)| measure).collect();
     let foreign: Vec<_> =
         MEASURES.iter().map(|(_, measure, _)| *measure).filter(|measure| !own.contains(measure)).collect();
@@ -150,7 +107,7 @@ fn read_measures(fields: &Fields, node: &Node, subject: Subject) -> Result<Vec<M
         measures.extend(comparisons.map(|comparisons| (measure, unit, comparisons)));
     }
     if measures.is_empty() {
-        return Err(node.mistake(format!("this has nothing to compare: add one of {}", own.join(", "))));
+        return Err(node.error(format!("this has nothing to compare: add one of {}", own.join(", "))));
     }
     Ok(measures)
 }
@@ -172,33 +129,17 @@ fn read_comparison(text: &str, unit: Unit) -> Result<Comparison, String> {
     Ok(Comparison { allowed, bound: read_quantity(quantity, unit)?, written: format!("{sign} {quantity}") })
 }
 
-fn read_quantity(text: &str, unit: Unit) -> Result<f64, String> {
-    let number = || {
-        text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or_else(|| format!("`{text}` is not a number"))
-    };
-    match unit {
-        Unit::Count | Unit::Number => number(),
-        Unit::Share => units::share(text),
-        Unit::Milliseconds => Ok(units::duration(text)?.as_secs_f64() * 1e3),
-        Unit::PerSecond => number().or_else(|_| units::frequency(text)),
-    }
-}
-
-fn one_of<T: Clone>(node: &Node, what: &str, known: &[(&str, T)]) -> Result<T, Mistake> {
+fn one_of<T: Clone>(node: &Node, what: &str, known: &[(&str, T)]) -> Result<T, ConfigError> {
     let word = node.text()?.trim();
     let found = known.iter().find(|(name, _)| *name == word).map(|(_, value)| value.clone());
-    found.ok_or_else(|| node.mistake(unknown(what, word, known.iter().map(|(name, _)| *name))))
-}
-
-impl fmt::Display for Condition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.phase.as_ref().map_or("whole run", |(_, name)| name), self.comparison())
-    }
+    found.ok_or_else(|| node.error(unknown(what, word, known.iter().map(|(name, _)| *name))))
 }
 
 #[test]
 fn a_figure_reads_back_as_itself_and_agrees_with_its_verdict() {
     use rand::{RngExt, SeedableRng};
+
+    use super::condition::{Condition, read_quantity};
 
     let condition = |text: &str, unit| {
         let comparisons = vec![read_comparison(text, unit).unwrap()];

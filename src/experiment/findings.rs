@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::load::Load;
 use super::scenario::Scenario;
 use super::service;
-use crate::finding::{self, Hop, Known, millis, show};
-use crate::report::{Finding, Phase, Subject, Unit};
+use crate::analysis::finding::Finding;
+use crate::analysis::{Hop, Known, PhaseFigures, Subject, Unit, millis, of_hops, show};
 
 /// Fewer requests than this prove nothing.
 const ENOUGH: f64 = 10.0;
@@ -38,7 +38,11 @@ pub fn trial(scenario: &Scenario) -> Range<usize> {
 }
 
 /// `phases` are those that ran.
-pub fn of_variant(scenario: &Scenario, phases: &[Phase], Observed { mut hops, saturated }: Observed) -> Vec<Finding> {
+pub fn of_variant(
+    scenario: &Scenario,
+    phases: &[PhaseFigures],
+    Observed { mut hops, saturated }: Observed,
+) -> Vec<Finding> {
     let Range { start, end } = trial(scenario);
     let Some(during) = phases.get(start..end.min(phases.len())).filter(|during| !during.is_empty()) else {
         return Vec::new();
@@ -49,13 +53,13 @@ pub fn of_variant(scenario: &Scenario, phases: &[Phase], Observed { mut hops, sa
     }
     let run = Run { scenario, before: &phases[..start], during, after: &phases[start + during.len()..], hops: &hops };
     let hurt: Vec<_> = scenario.loads.iter().filter_map(|load| Some((&**load, run.harm_to(load)?))).collect();
-    if hurt.is_empty() && !hops.iter().any(Hop::is_troubled) {
+    if hurt.is_empty() && !hops.iter().any(Hop::is_affected) {
         return Vec::new();
     }
     let known = Known { load: !scenario.loads.is_empty(), pools: !saturated.is_empty() };
     let mut found: Vec<_> = run.saturation(saturated).into_iter().collect();
     found.extend(hurt.iter().filter_map(|(load, harm)| run.healthy_route(load, harm)));
-    let of_hops = finding::of_hops(&hops, known);
+    let of_hops = of_hops(&hops, known);
     let (advice, facts): (Vec<_>, Vec<_>) = of_hops.into_iter().partition(|found| found.kind == "recommended_timer");
     found.extend(facts);
     found.extend(scenario.names(Subject::Proxy).filter_map(|name| run.amplification(name)));
@@ -67,9 +71,9 @@ pub fn of_variant(scenario: &Scenario, phases: &[Phase], Observed { mut hops, sa
 
 struct Run<'a> {
     scenario: &'a Scenario,
-    before: &'a [Phase],
-    during: &'a [Phase],
-    after: &'a [Phase],
+    before: &'a [PhaseFigures],
+    during: &'a [PhaseFigures],
+    after: &'a [PhaseFigures],
     hops: &'a [Hop],
 }
 
@@ -94,7 +98,7 @@ impl Run<'_> {
     }
 
     fn harm_to(&self, load: &Load) -> Option<Harm> {
-        let figure = |phase: &Phase, measure| {
+        let figure = |phase: &PhaseFigures, measure| {
             let figure = |measure| phase.figure(Subject::Load, &load.name, measure);
             figure(measure).filter(|_| figure("sent") >= Some(ENOUGH))
         };
@@ -163,7 +167,7 @@ impl Run<'_> {
 
     fn recovery(&self, load: &Load) -> Option<Finding> {
         let (name, ended) = (&load.name, self.after.first()?.start);
-        let recovered_in = |phase: &Phase| phase.figure(Subject::Load, name, "recovered_in");
+        let recovered_in = |phase: &PhaseFigures| phase.figure(Subject::Load, name, "recovered_in");
         let measured = || self.after.iter().filter_map(|phase| Some((phase, recovered_in(phase)?)));
         let (last, _) = measured().next_back()?;
         let took = measured().rfind(|(_, ms)| *ms > 0.0).map_or(0.0, |(phase, ms)| {
@@ -186,12 +190,12 @@ impl Run<'_> {
     }
 }
 
-fn wasted_work(phases: &[Phase], name: &str) -> Option<Finding> {
+fn wasted_work(phases: &[PhaseFigures], name: &str) -> Option<Finding> {
     let [wasted, all] = ["wasted", "messages"].map(|measure| sum(phases, Subject::Service, name, measure));
     let text = format!("`{name}` finished {wasted} of its {all} requests for callers who had left.");
     (wasted >= ENOUGH).then(|| Finding::new("wasted_work", name, text, &[("calls", wasted), ("of", all)]))
 }
 
-fn sum(phases: &[Phase], subject: Subject, name: &str, measure: &'static str) -> f64 {
+fn sum(phases: &[PhaseFigures], subject: Subject, name: &str, measure: &'static str) -> f64 {
     phases.iter().filter_map(|phase| phase.figure(subject, name, measure)).sum()
 }

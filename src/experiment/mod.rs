@@ -4,11 +4,12 @@
 //! the proxies' workers and from this module's control of the phases.
 
 mod audit;
-mod conductor;
+mod condition;
 mod expect;
 mod findings;
 mod load;
 mod meters;
+mod phase_runner;
 mod plan;
 mod process;
 mod remote;
@@ -19,10 +20,11 @@ mod service;
 mod story;
 mod target;
 mod timeline;
+mod variant;
 mod verdict;
 mod watch;
 
 pub use audit::Audit;
-pub use conductor::Progress;
+pub use phase_runner::Progress;
 pub use plan::Plan;
 pub use runner::Runner;

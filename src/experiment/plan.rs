@@ -8,13 +8,14 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 use std::time::Duration;
 
-use super::expect::{self, Condition};
-use super::load::UUID;
+use super::expect;
 use super::scenario::Scenario;
-use crate::config::Files;
-use crate::rule::read_name;
-use crate::syntax::{self, Mistake, Node, unknown};
-use crate::units::{self, Time};
+use super::target::UUID;
+use super::variant::Variant;
+use crate::spec::yaml::{ConfigError, Node, unknown};
+use crate::spec::{Files, read_name, yaml};
+use crate::units;
+use crate::units::Time;
 
 const KEYS: [&str; 15] = [
     "name",
@@ -45,35 +46,26 @@ pub struct Plan {
     pub(super) variants: Vec<Variant>,
 }
 
-pub(super) struct Variant {
-    pub name: String,
-    /// Its name in `variants`, and each of its swept values, any of which selects it too.
-    pub aliases: Vec<String>,
-    pub scenario: Scenario,
-    pub expect: Vec<Condition>,
-    pub abort_if: Vec<Condition>,
-}
-
 type Assignment = Vec<(String, String)>;
 
 impl Plan {
-    pub fn read(origin: &str, bytes: &[u8]) -> Result<Plan, Mistake> {
+    pub fn read(origin: &str, bytes: &[u8]) -> Result<Plan, ConfigError> {
         // Variables stay as they are until the sweep is known.
-        let outline = syntax::parse_with(origin, bytes, &|variable| Ok(format!("${{{variable}}}")))?;
+        let outline = yaml::parse_with(origin, bytes, &|variable| Ok(format!("${{{variable}}}")))?;
         let fields = outline.sections(&KEYS)?;
         let assignments = fields.with("sweep", read_sweep)?.unwrap_or(vec![Vec::new()]);
         let (ports, mut files) = (RefCell::new(HashMap::new()), Files::default());
         let (mut variants, mut documents) = (Vec::new(), Vec::new());
         for assignment in &assignments {
             let document =
-                syntax::parse_with(origin, bytes, &|variable| value_of(variable, assignment, &mut ports.borrow_mut()))?;
+                yaml::parse_with(origin, bytes, &|variable| value_of(variable, assignment, &mut ports.borrow_mut()))?;
             let swept: Vec<_> = assignment.iter().map(|(variable, value)| format!("{variable}={value}")).collect();
             let listed = document.entries_at("variants")?;
             let unnamed = listed.is_empty().then_some(None);
             for entry in listed.iter().map(Some).chain(unnamed) {
                 if variants.len() == MAX_VARIANTS {
                     return Err(
-                        fields.mistake("variants", format!("an experiment takes at most {MAX_VARIANTS} variants"))
+                        fields.error("variants", format!("an experiment takes at most {MAX_VARIANTS} variants"))
                     );
                 }
                 let own_name = entry.map(|(name, _)| name.read(read_name)).transpose()?;
@@ -87,7 +79,7 @@ impl Plan {
         if fields.get("seed").is_some_and(|seed| {
             seed.text().is_ok_and(|seed| assignments[0].iter().any(|(name, _)| seed.contains(&format!("${{{name}}}"))))
         }) {
-            return Err(fields.mistake(
+            return Err(fields.error(
                 "seed",
                 "all variants share one seed, so that they can be compared: repeat the run with --seed",
             ));
@@ -125,7 +117,7 @@ impl fmt::Display for Plan {
     }
 }
 
-fn read_scenario(document: &Node, changes: Option<&Node>, files: &mut Files) -> Result<Scenario, Mistake> {
+fn read_scenario(document: &Node, changes: Option<&Node>, files: &mut Files) -> Result<Scenario, ConfigError> {
     let mut whole = document.clone();
     if let Some(changes) = changes {
         let fields = changes.fields(&[&OVERLAID[..], &["rules", "guards"]].concat())?;
@@ -137,24 +129,23 @@ fn read_scenario(document: &Node, changes: Option<&Node>, files: &mut Files) -> 
 }
 
 /// Every combination of the swept values.
-fn read_sweep(node: &Node) -> Result<Vec<Assignment>, Mistake> {
+fn read_sweep(node: &Node) -> Result<Vec<Assignment>, ConfigError> {
     let mut assignments = vec![Assignment::new()];
     for (key, values) in node.entries()? {
         let variable = key.text()?.trim();
         if variable == "uuid" || !variable.chars().all(|c| c.is_alphanumeric() || c == '_') {
-            return Err(key.mistake(format!(
-                "`{variable}` cannot be swept: name it with letters, digits and `_`, and not `uuid`"
-            )));
+            return Err(key
+                .error(format!("`{variable}` cannot be swept: name it with letters, digits and `_`, and not `uuid`")));
         }
         if let Some(value) = values.after_decimal_comma() {
-            return Err(value.mistake("is this after a decimal comma? Write a point, or else a space after the comma"));
+            return Err(value.error("is this after a decimal comma? Write a point, or else a space after the comma"));
         }
         let mut seen = Vec::new();
         values.one_or_more(|value| match value.text()?.trim().to_owned() {
             _ if assignments.len() * (seen.len() + 1) > MAX_VARIANTS => {
-                Err(value.mistake(format!("a sweep makes at most {MAX_VARIANTS} variants")))
+                Err(value.error(format!("a sweep makes at most {MAX_VARIANTS} variants")))
             }
-            text if seen.contains(&text) => Err(value.mistake(format!("`{text}` is listed twice: remove one"))),
+            text if seen.contains(&text) => Err(value.error(format!("`{text}` is listed twice: remove one"))),
             text => {
                 seen.push(text);
                 Ok(())

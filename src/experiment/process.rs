@@ -7,11 +7,11 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::target::{Addresses, Known, Target};
-use crate::config::{Files, Scheme, read_url};
 use crate::net::{Child, Dialer, Endpoint, Instant};
-use crate::rule::read_name;
-use crate::syntax::{Mistake, Node};
-use crate::units::{self, Time};
+use crate::spec::yaml::{ConfigError, Node};
+use crate::spec::{Files, Scheme, read_name, read_url};
+use crate::units;
+use crate::units::Time;
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(25);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -33,12 +33,12 @@ enum Probe {
 }
 
 impl Process {
-    pub fn read(name: &Node, node: &Node, files: &mut Files) -> Result<Process, Mistake> {
+    pub fn read(name: &Node, node: &Node, files: &mut Files) -> Result<Process, ConfigError> {
         let fields = node.fields(&["command", "env", "ready", "ready_within"])?;
         let command = fields.require("command", "[gunicorn, app:app]")?;
         if command.text().is_ok_and(|text| text.trim().contains(' ')) {
             return Err(command
-                .mistake("no shell splits this: write a list, such as `[gunicorn, app:app]` or `[sh, -c, \"...\"]`"));
+                .error("no shell splits this: write a list, such as `[gunicorn, app:app]` or `[sh, -c, \"...\"]`"));
         }
         let variable = |(name, value): &(Node, Node)| Ok((name.text()?.to_owned(), value.text()?.to_owned()));
         let probe = |ready: &Node| match read_url(ready.text()?) {
@@ -53,7 +53,7 @@ impl Process {
                 .unwrap_or_default()
                 .iter()
                 .map(variable)
-                .collect::<Result<_, Mistake>>()?,
+                .collect::<Result<_, ConfigError>>()?,
             folder: Path::new(node.origin())
                 .parent()
                 .filter(|folder| folder.is_dir())

@@ -11,26 +11,29 @@ use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 
-use super::conductor::{Conductor, Progress};
-use super::load::{self, Ledger};
+use super::load::Ledger;
 use super::meters::Meters;
-use super::plan::{Plan, Variant};
+use super::phase_runner::{PhaseRunner, Progress};
+use super::plan::Plan;
 use super::remote::Fleet;
 use super::sampler::{Sampler, Sources};
 use super::scenario::Scenario;
-use super::service::{self, Running};
+use super::service::Running;
 use super::target::Addresses;
-use super::verdict::{self, Cut, Results};
+use super::variant::Variant;
+use super::verdict::{Cut, Results};
+use super::{load, service, verdict};
 use crate::admin::Token;
-use crate::config::{Config, ProxyConfig};
+use crate::control::{ControlError, Engine};
 use crate::net::{Child, Instant, Port, descriptors, timer};
-use crate::proxy::{Engine, Refusal, Workers};
+use crate::relay::Workers;
 use crate::report::Report;
+use crate::spec::{Config, ProxyConfig};
 
 /// From when all is ready until the first phase, for the load's thread to get going.
 const LEAD_TIME: Duration = Duration::from_millis(20);
 /// For a program to end once asked to.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 type Variables = Vec<(String, String)>;
 
@@ -103,7 +106,7 @@ impl Runner<'_> {
         self.engine.apply(at_rest).await?;
         let variables = (self.on_listening)()?;
         let addresses: Addresses =
-            self.engine.proxies().iter().map(|proxy| (proxy.name.clone(), proxy.setup().address)).collect();
+            self.engine.proxies().iter().map(|proxy| (proxy.name.clone(), proxy.address)).collect();
         let services = self.start_services(scenario, ports, &addresses, results.seed, started).await?;
         for process in &scenario.processes {
             started
@@ -142,9 +145,9 @@ impl Runner<'_> {
             command.args(arguments).envs(variables).env("TARPIT_VARIANT", &variant.name);
             command
         });
-        let mut conductor = Conductor::new(variant, sampler, fleets, bounds, self.on_progress);
-        let ran = unless(interrupted, conductor.run(configs, driver, &mut started.driver)).await;
-        conductor.conclude(results).await;
+        let mut phase_runner = PhaseRunner::new(variant, sampler, fleets, bounds, self.on_progress);
+        let ran = unless(interrupted, phase_runner.run(configs, driver, &mut started.driver)).await;
+        phase_runner.conclude(results).await;
         ran
     }
 
@@ -167,13 +170,13 @@ impl Runner<'_> {
 
     /// The load goes first, so that lifting the faults does not set off what it left hanging. The stand-ins go last,
     /// so that no outside caller finds them gone.
-    async fn clean_up(&self, Started { load, services, processes, driver }: Started) -> Result<(), Refusal> {
+    async fn clean_up(&self, Started { load, services, processes, driver }: Started) -> Result<(), ControlError> {
         drop(load);
         self.engine.wait_for_connections(Duration::from_millis(50)).await;
         self.engine.clear(None, None, "the end of the variant").await?;
         let children =
             processes.into_iter().map(|(_, child)| (child, Signal::TERM)).chain(driver.zip(Some(Signal::INT)));
-        join_all(children.map(async |(mut child, signal)| child.stop(signal, PATIENCE).await)).await;
+        join_all(children.map(async |(mut child, signal)| child.stop(signal, TIMEOUT).await)).await;
         drop(services);
         self.engine.wait_for_connections(Duration::from_millis(200)).await;
         self.engine.apply(Config::default()).await?;

@@ -16,15 +16,14 @@ use super::remote::News;
 use super::scenario::Scenario;
 use super::service::Running;
 use super::target::Place;
-use super::timeline::Timeline;
+use super::timeline::{TICK, Timeline};
 use super::watch::Samples;
-use crate::fault::Switch;
-use crate::finding;
+use crate::admin::hops_of;
+use crate::analysis::{Figures, Key, Subject};
+use crate::control::Engine;
+use crate::fault::RuleState;
 use crate::net::Instant;
-use crate::proxy::Engine;
-use crate::report::{Figures, Key, Subject};
 
-pub const TICK: Duration = Duration::from_millis(250);
 /// A longer run gets wider steps in its charts, not more of them.
 const MAX_POINTS: u32 = 500;
 /// `abort_if` judges rates, shares and latency over this much of the recent past, and only from enough requests.
@@ -55,8 +54,8 @@ pub struct Sampler<'a> {
     figures: Vec<Figures>,
     /// What each counter read at the last tick, by its key and its proxy.
     counted: BTreeMap<(Key, String), u64>,
-    /// With its proxy, how often it had fired, and its latest phase. A rule that is armed again is a new switch.
-    rules: HashMap<*const Switch, (String, Arc<Switch>, u64, usize)>,
+    /// With its proxy, how often it had fired, and its latest phase. A rule that is armed again is a new state.
+    rules: HashMap<*const RuleState, (String, Arc<RuleState>, u64, usize)>,
     pub fired: Fired,
     /// For each tick: when it began, its phase, and what ended during it for each load.
     recent: VecDeque<(Instant, usize, Vec<Tally>)>,
@@ -125,14 +124,14 @@ impl<'a> Sampler<'a> {
     }
 
     pub fn begin_trial(&mut self, at: Instant) {
-        self.sources.engine.metrics.forget_trouble();
+        self.sources.engine.metrics.forget_failures();
         self.trial_began = Some(at);
     }
 
     /// To be called while its faults are still in force.
     pub fn end_trial(&mut self) {
         if self.trial_began.take().is_some() {
-            let mut hops = finding::hops(self.sources.engine);
+            let mut hops = hops_of(self.sources.engine);
             hops.sort_by_cached_key(|hop| {
                 self.sources.scenario.names(Subject::Proxy).position(|name| name == hop.name)
             });
@@ -163,7 +162,16 @@ impl<'a> Sampler<'a> {
                 figures.insert(Subject::Proxy.key(proxy, "success"), ok / all);
             }
         }
+        if phase.is_none() && now >= self.start + self.sources.scenario.duration() {
+            figures.retain(|key, _| key.subject != Subject::Watch || !self.has_gap(key));
+        }
         figures
+    }
+
+    /// Whether a watched service was silent for a whole phase, so that its other samples say nothing of the run.
+    fn has_gap(&self, key: &Key) -> bool {
+        let mut phases = self.sources.scenario.phases.iter().zip(&self.figures);
+        phases.any(|(phase, figures)| phase.length >= TICK * 4 && !figures.contains_key(key))
     }
 
     /// Like [`Sampler::figures`], but a load's rates, share of successes and latency are those of the last seconds.
@@ -235,7 +243,7 @@ impl<'a> Sampler<'a> {
             self.count(phase, key("requests"), "", totals.by_outcome.values().sum());
             let good = self.count(phase, key("ok"), "", totals.good);
             *self.point.good_by_proxy.entry(proxy.name.clone()).or_default() += good;
-            self.fold(phase, key("stuck"), totals.stuck as f64, |_, newer| newer);
+            self.fold(phase, key("stuck"), totals.overdue as f64, |_, newer| newer);
             let peak = engine.metrics.take_peak(&proxy.name) as f64;
             self.fold(phase, key("in_flight_peak"), peak, f64::max);
             self.point.raise(key("in_flight"), Some(peak));
@@ -257,22 +265,22 @@ impl<'a> Sampler<'a> {
             .chain(scenario.names(Subject::Guard).map(|name| Subject::Guard.key(name, "actions")))
             .for_each(|key| self.fold(phase, key, 0.0, f64::max));
         for proxy in self.sources.engine.proxies().iter() {
-            let setup = proxy.setup();
-            for armed in setup.rules.all() {
-                let new = || (proxy.name.clone(), armed.switch.clone(), 0, 0);
-                self.rules.entry(Arc::as_ptr(&armed.switch)).or_insert_with(new).3 =
+            let snapshot = proxy.snapshot();
+            for armed in snapshot.rules.all() {
+                let new = || (proxy.name.clone(), armed.state.clone(), 0, 0);
+                self.rules.entry(Arc::as_ptr(&armed.state)).or_insert_with(new).3 =
                     phase.min(scenario.phases.len() - 1);
             }
-            for posted in setup.guards.iter() {
-                let (key, total) = (Subject::Guard.key(&posted.guard.name, "actions"), posted.meter.total());
+            for guard in snapshot.guards.iter() {
+                let (key, total) = (Subject::Guard.key(&guard.spec.name, "actions"), guard.meter.total());
                 self.counted.entry((key.clone(), proxy.name.clone())).or_insert(total);
                 self.count(phase, key, &proxy.name, total);
             }
         }
-        let news = |(proxy, switch, seen, latest_phase): &mut (String, Arc<Switch>, u64, usize)| {
-            let before = std::mem::replace(seen, switch.fired());
-            self.fired.extend((*seen > before).then(|| (proxy.clone(), switch.name.to_string(), *latest_phase)));
-            (Subject::Rule.key(&switch.name, "fired"), (*seen - before) as f64)
+        let news = |(proxy, state, seen, latest_phase): &mut (String, Arc<RuleState>, u64, usize)| {
+            let before = std::mem::replace(seen, state.fired());
+            self.fired.extend((*seen > before).then(|| (proxy.clone(), state.name.to_string(), *latest_phase)));
+            (Subject::Rule.key(&state.name, "fired"), (*seen - before) as f64)
         };
         for (key, fired) in self.rules.values_mut().map(news).collect::<Vec<_>>() {
             self.fold(phase, key, fired, |sum, more| sum + more);
@@ -283,7 +291,7 @@ impl<'a> Sampler<'a> {
         let mut by_name = BTreeMap::<_, [f64; 2]>::new();
         for spool in self.sources.engine.spools() {
             let levels = spool.levels();
-            let [backlog, dead] = by_name.entry(spool.guard).or_default();
+            let [backlog, dead] = by_name.entry(spool.name).or_default();
             (*backlog, *dead) = (*backlog + levels.unfinished() as f64, *dead + levels.dead as f64);
         }
         for (name, [backlog, dead]) in by_name {

@@ -8,15 +8,13 @@ use std::time::Duration;
 use super::load::Load;
 use super::process::Process;
 use super::remote::{Orders, Remote};
-use super::service::{self, Service};
+use super::service;
+use super::service::Service;
 use super::target::Known;
 use super::watch::Watch;
-use crate::config::{Config, Files, ProxyConfig};
-use crate::fault::Step;
-use crate::guard::Guard;
-use crate::report::Subject;
-use crate::rule::{Rule, read_name};
-use crate::syntax::{Mistake, Node, unknown};
+use crate::analysis::Subject;
+use crate::spec::yaml::{ConfigError, Node, unknown};
+use crate::spec::{Config, Files, Guard, ProxyConfig, Rule, Step, check_conflicts, read_name};
 use crate::units;
 
 const MAX_PHASES: usize = 100;
@@ -59,18 +57,15 @@ pub struct Phase {
 
 impl Scenario {
     /// `variant` may add rules and guards.
-    pub fn read(document: &Node, variant: Option<&Node>, files: &mut Files) -> Result<Scenario, Mistake> {
+    pub fn read(document: &Node, variant: Option<&Node>, files: &mut Files) -> Result<Scenario, ConfigError> {
         let section = |key| document.entries_at(key);
-        let mut proxies = section("proxies")?.to_vec();
-        for (name, service) in section("services")? {
-            proxies.push((name.clone(), service::proxy_for(service)?));
-        }
+        let mut proxies = [section("proxies")?, section("services")?].concat();
         let remotes = section("remote")?.iter().map(|(name, remote)| Remote::read(name, remote, files).map(Arc::new));
         let remotes: Vec<_> = remotes.collect::<Result<_, _>>()?;
         if proxies.is_empty() && remotes.is_empty() && section("load")?.is_empty() {
-            return Err(document.mistake("there is nothing to experiment on: add `services`, `proxies` or `remote`"));
+            return Err(document.error("there is nothing to experiment on: add `services`, `proxies` or `remote`"));
         }
-        let mut at_rest = Config::read_proxies(&proxies, files)?;
+        let mut at_rest = read_proxies(document, &proxies, files)?;
         at_rest.iter_mut().for_each(|proxy| (proxy.rules, proxy.guards) = Default::default());
         let known = Known::new(&at_rest, section("services")?)?;
 
@@ -85,7 +80,7 @@ impl Scenario {
         // The remotes come last, as proxies that have nothing but what is added to them.
         for ((name, _), remote) in section("remote")?.iter().zip(&remotes) {
             if at_rest.iter().any(|proxy| proxy.name == remote.name) {
-                return Err(name.mistake(format!("a service or proxy is named `{}` too: rename one", remote.name)));
+                return Err(name.error(format!("a service or proxy is named `{}` too: rename one", remote.name)));
             }
             proxies.push((name.clone(), Node::map_of(name.origin(), [])));
         }
@@ -130,30 +125,37 @@ impl Scenario {
     }
 }
 
+/// `nodes` has the document's proxies, and then its stand-ins.
+fn read_proxies(document: &Node, nodes: &[(Node, Node)], files: &mut Files) -> Result<Vec<ProxyConfig>, ConfigError> {
+    let (own, stand_ins) = nodes.split_at(document.entries_at("proxies")?.len());
+    let mut proxies = Config::read_each(own, files)?;
+    for (name, service) in stand_ins {
+        proxies.push(service::proxy_for(name, service, files)?);
+    }
+    check_conflicts(&proxies, nodes).map(|()| proxies)
+}
+
 fn read_phases(
     document: &Node,
     proxies: &[(Node, Node)],
     remotes: &[Arc<Remote>],
     files: &mut Files,
-) -> Result<Vec<Phase>, Mistake> {
+) -> Result<Vec<Phase>, ConfigError> {
     let nodes = document.list_at("phases")?;
     if let Some(extra) = nodes.get(MAX_PHASES) {
-        return Err(extra.mistake(format!("an experiment takes at most {MAX_PHASES} phases")));
+        return Err(extra.error(format!("an experiment takes at most {MAX_PHASES} phases")));
     }
     let mut phases = Vec::<Phase>::new();
     for node in nodes {
         let fields = node.fields(&["name", "for", "rules", "guards"])?;
         let name = fields.require("name", "outage")?.read(read_name)?;
         if phases.iter().any(|phase| phase.name == name) {
-            return Err(fields.mistake("name", format!("two phases are named `{name}`: rename one")));
+            return Err(fields.error("name", format!("two phases are named `{name}`: rename one")));
         }
         let length = fields.require("for", "10s")?.read(units::period)?;
         let all = with_additions(proxies.to_vec(), node)?;
         let (local, remote) = all.split_at(all.len() - remotes.len());
-        let mut proxies = Config::read_proxies(local, files)?;
-        // Every call to a stand-in is a GET, whatever work it stands for.
-        let stand_ins = proxies.iter_mut().rev().take(document.entries_at("services")?.len());
-        stand_ins.flat_map(|proxy| &mut proxy.guards).for_each(|guard| guard.spools_reads = true);
+        let proxies = read_proxies(document, local, files)?;
         let orders: Vec<_> = remote.iter().map(|(_, node)| Orders::read(node)).collect::<Result<_, _>>()?;
         let (mut faults, mut guards, mut outages) = (Vec::new(), Vec::new(), Vec::new());
         for (hop, own_rules, own_guards) in hops(&proxies, remotes, &orders) {
@@ -168,7 +170,7 @@ fn read_phases(
         return Err(document
             .get("phases")
             .unwrap_or(document)
-            .mistake("there is no phase: add `phases: [{ name: steady, for: 10s }]`"));
+            .error("there is no phase: add `phases: [{ name: steady, for: 10s }]`"));
     }
     Ok(phases)
 }
@@ -208,7 +210,7 @@ fn hops<'a>(
 }
 
 /// Appends the `rules` and `guards` that `additions` lists under the names of proxies.
-fn with_additions(mut proxies: Vec<(Node, Node)>, additions: &Node) -> Result<Vec<(Node, Node)>, Mistake> {
+fn with_additions(mut proxies: Vec<(Node, Node)>, additions: &Node) -> Result<Vec<(Node, Node)>, ConfigError> {
     for key in ["rules", "guards"] {
         for (name, more) in additions.entries_at(key)? {
             let names = proxies.iter().map(|(name, _)| name.text().unwrap_or_default().trim());
@@ -216,7 +218,7 @@ fn with_additions(mut proxies: Vec<(Node, Node)>, additions: &Node) -> Result<Ve
             let at = names
                 .clone()
                 .position(|known| known == wanted)
-                .ok_or_else(|| name.mistake(unknown("service or proxy", wanted, names)))?;
+                .ok_or_else(|| name.error(unknown("service or proxy", wanted, names)))?;
             let proxy = &mut proxies[at].1;
             let items = [proxy.list_at(key)?, more.list()?].concat();
             *proxy = proxy.with(key, Node::list_of(more.origin(), items));

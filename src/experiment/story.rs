@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::report::{Phase, Subject, Sweep, Unit, Variant};
+use crate::analysis::{PhaseFigures, Subject, Unit};
+use crate::report::{Sweep, Variant};
 
 /// A load is mentioned if it ever succeeded less often than this.
 const WORTH_MENTIONING: f64 = 0.99;
@@ -73,7 +74,7 @@ fn compared(variants: &[Variant], ranked: &[Seen], phase: &str, unit: Unit) -> S
 
 /// Taken in the longest phase that has a fault, or in the longest of all. Of equals, the later is the more settled.
 pub fn sweep(variable: &str, variants: &[Variant]) -> Option<Sweep> {
-    let weight = |phase: &Phase| (!phase.faults.is_empty(), ((phase.end - phase.start) * 1e3).round() as u64);
+    let weight = |phase: &PhaseFigures| (!phase.faults.is_empty(), ((phase.end - phase.start) * 1e3).round() as u64);
     let (index, about) = variants.first()?.phases.iter().enumerate().max_by_key(|(_, phase)| weight(phase))?;
     let (variable, phase) = (variable.to_owned(), about.name.clone());
     let mut sweep = Sweep {

@@ -6,12 +6,11 @@ use std::sync::Arc;
 
 use http::uri::PathAndQuery;
 
-use super::load::UUID;
-use crate::config::{Files, ProxyConfig, Scheme, read_client_tls, read_url};
 use crate::net::Endpoint;
 use crate::net::client::Client;
 use crate::net::tls::{Trust, UpstreamTls};
-use crate::syntax::{Mistake, Node, unknown};
+use crate::spec::yaml::{ConfigError, Node, unknown};
+use crate::spec::{Files, ProxyConfig, Scheme, read_client_tls, read_url, split_path};
 
 /// Each proxy's address, as bound.
 pub type Addresses = HashMap<String, SocketAddr>;
@@ -40,7 +39,7 @@ pub struct Known {
 }
 
 impl Known {
-    pub fn new(proxies: &[ProxyConfig], services: &[(Node, Node)]) -> Result<Known, Mistake> {
+    pub fn new(proxies: &[ProxyConfig], services: &[(Node, Node)]) -> Result<Known, ConfigError> {
         let mut known = Known {
             proxies: proxies.iter().map(|proxy| (proxy.name.clone(), proxy.tls.is_some())).collect(),
             services: Vec::new(),
@@ -65,23 +64,21 @@ impl Known {
 
 impl Target {
     /// `tls` has the keys of `upstream_tls`.
-    pub fn read(node: &Node, tls: Option<&Node>, known: &Known, files: &mut Files) -> Result<Target, Mistake> {
+    pub fn read(node: &Node, tls: Option<&Node>, known: &Known, files: &mut Files) -> Result<Target, ConfigError> {
         let text = node.text()?.trim();
-        let after_scheme = text.find("://").filter(|at| !text[..*at].contains('/')).map(|at| at + 3);
-        let start = after_scheme.unwrap_or(0);
-        let (head, path) = text.split_at(text[start..].find(['/', '?']).map_or(text.len(), |at| start + at));
+        let (head, path) = split_path(text);
         let path = node.read(|_| read_path(path))?;
 
-        let (place, host, uses_tls) = if after_scheme.is_some() {
+        let (place, host, uses_tls) = if head.contains("://") {
             match node.read(|_| read_url(head))? {
                 (scheme @ (Scheme::Http | Scheme::Https), endpoint) => {
                     (Place::Address(endpoint.clone()), endpoint.host, scheme == Scheme::Https)
                 }
-                _ => return Err(node.mistake("this takes an `http://` or `https://` URL")),
+                _ => return Err(node.error("this takes an `http://` or `https://` URL")),
             }
         } else {
             let Some((name, uses_tls)) = known.proxies.iter().find(|(name, _)| name == head) else {
-                return Err(node.mistake(match known.proxies.is_empty() || head.contains(':') {
+                return Err(node.error(match known.proxies.is_empty() || head.contains(':') {
                     true => format!("`{text}` is not a URL: start it with `http://`"),
                     false => unknown("service or proxy", head, known.proxies.iter().map(|(name, _)| name.as_str())),
                 }));
@@ -91,7 +88,7 @@ impl Target {
         };
         let tls = match (uses_tls, tls, &place) {
             (false, Some(tls), _) => {
-                return Err(tls.mistake("`tls` needs an `https://` URL, or a proxy that has `tls`"));
+                return Err(tls.error("`tls` needs an `https://` URL, or a proxy that has `tls`"));
             }
             (false, None, _) => None,
             // Our own listener, on this machine.
@@ -124,3 +121,6 @@ pub fn read_path(text: &str) -> Result<String, String> {
         Err(_) => Err("the path has a space or another character that must be percent-encoded".into()),
     }
 }
+
+/// Stands for a value that is new in each request.
+pub const UUID: &str = "${uuid}";

@@ -1,8 +1,10 @@
 //! Values over time, for charts.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use crate::report::{Key, Series};
+use crate::analysis::Key;
+use crate::report::Series;
 
 #[derive(Default)]
 pub struct Timeline {
@@ -26,3 +28,5 @@ impl Timeline {
         self.series.iter_mut().for_each(|series| series.values.resize(self.times.len(), None));
     }
 }
+
+pub const TICK: Duration = Duration::from_millis(250);

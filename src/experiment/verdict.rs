@@ -1,11 +1,12 @@
 //! Judges what was measured. Nothing passes for lack of evidence.
 
-use super::expect::Condition;
+use super::condition::Condition;
 use super::plan::Plan;
 use super::sampler::Fired;
 use super::scenario::Arming;
 use super::story::{story, sweep, sweep_story};
-use crate::report::{Check, Report, Status, Subject, Variant};
+use crate::analysis::Subject;
+use crate::report::{Check, Report, Status, Variant};
 
 pub struct Results {
     pub seed: u64,

@@ -8,10 +8,9 @@ use std::time::Duration;
 use regex::Regex;
 
 use super::target::{Addresses, Known, Target};
-use crate::config::Files;
 use crate::net::client::Client;
-use crate::rule::read_name;
-use crate::syntax::{Mistake, Node};
+use crate::spec::yaml::{ConfigError, Node};
+use crate::spec::{Files, read_name};
 
 const INTERVAL: Duration = Duration::from_millis(200);
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -37,7 +36,7 @@ pub struct Samples {
 }
 
 impl Watch {
-    pub fn read(name: &Node, node: &Node, files: &mut Files) -> Result<Watch, Mistake> {
+    pub fn read(name: &Node, node: &Node, files: &mut Files) -> Result<Watch, ConfigError> {
         let fields = node.fields(&["url", "metric", "tls"])?;
         let target = Target::read(
             fields.require("url", "http://localhost:9090/metrics")?,
@@ -71,7 +70,7 @@ impl Watch {
         let mut reply = client.get(&self.target.path).await.map_err(|failure| failure.to_string())?;
         let text = reply.collect().await.map_err(|failure| failure.to_string())?;
         self.sum(&String::from_utf8_lossy(&text))
-            .ok_or_else(|| format!("its answer ({}) has no series `{}`", reply.status, self.metric))
+            .ok_or_else(|| format!("its answer ({}) has no series `{}` with a finite value", reply.status, self.metric))
     }
 
     /// Of all series that have the name and the labels.
@@ -102,10 +101,11 @@ fn split(line: &str) -> Option<(&str, Labels<'_>, &str)> {
 
 #[test]
 fn a_selector_sums_its_series() {
+    use crate::spec::yaml::parse_inline;
     let text =
         "# HELP busy x\nbusy{pool=\"a\",note=\"} \\\" 9\"} 2 1700000000\nbusy{pool=\"b\",} 3e0\nbusy_total 100\n";
     let sum = |selector: &str| {
-        let node = crate::syntax::parse_inline("", &format!("url: 'http://a/', metric: '{selector}'")).unwrap();
+        let node = parse_inline("", &format!("url: 'http://a/', metric: '{selector}'")).unwrap();
         Watch::read(&Node::literal("", "w"), &node, &mut Files::default()).ok().map(|watch| watch.sum(text))
     };
     assert_eq!(

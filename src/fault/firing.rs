@@ -3,7 +3,8 @@
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Context;
 use std::time::Duration;
 
@@ -11,15 +12,16 @@ use parking_lot::Mutex;
 use rand::rngs::Xoshiro256PlusPlus;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::lane::Link;
-use super::{Blame, Break, Ending, Fault, Item, Step};
+use super::line::SharedLine;
+use super::stream::{Abort, Blame, Item};
 use crate::metrics::RuleMeter;
 use crate::net::Instant;
 use crate::net::timer::Alarm;
 use crate::pool::{Place, Pool};
+use crate::spec::{Ending, Fault, Step};
 
 /// What all firings of one rule share, across threads.
-pub struct Switch {
+pub struct RuleState {
     pub name: Arc<str>,
     pub meter: Arc<RuleMeter>,
     max_active: u64,
@@ -29,28 +31,28 @@ pub struct Switch {
     /// The workers of a `starve`.
     pub(super) pool: Option<Arc<Pool>>,
     /// The line of a shared `throttle`.
-    pub(super) link: Mutex<Link>,
+    pub(super) line: Mutex<SharedLine>,
 }
 
-impl Switch {
-    pub fn new(name: Arc<str>, meter: Arc<RuleMeter>, max_active: Option<u64>, step: &Step) -> Switch {
+impl RuleState {
+    pub fn new(name: Arc<str>, meter: Arc<RuleMeter>, max_active: Option<u64>, step: &Step) -> RuleState {
         let max_active = max_active.unwrap_or(u64::MAX);
-        Switch {
+        RuleState {
             name,
             meter,
             max_active,
             active: AtomicU64::new(0),
             fired: AtomicU64::new(0),
             lifted: CancellationToken::new(),
-            pool: if let Step::Occupy { pool, .. } = step { Some(Pool::new(*pool)) } else { None },
-            link: Mutex::default(),
+            pool: if let Step::Starve { pool, .. } = step { Some(Pool::new(*pool)) } else { None },
+            line: Mutex::default(),
         }
     }
 
-    /// A switch for the same rule after this one has been lifted. It counts on from here.
-    pub fn successor(&self, step: &Step) -> Switch {
-        let fresh = Switch::new(self.name.clone(), self.meter.clone(), Some(self.max_active), step);
-        Switch { fired: self.fired().into(), ..fresh }
+    /// A state for the same rule after this one has been lifted. It counts on from here.
+    pub fn successor(&self, step: &Step) -> RuleState {
+        let fresh = RuleState::new(self.name.clone(), self.meter.clone(), Some(self.max_active), step);
+        RuleState { fired: self.fired().into(), ..fresh }
     }
 
     /// Ends every wait of this rule, without waiting for any of them.
@@ -107,19 +109,19 @@ pub struct Firing {
     pub(super) rng: Xoshiro256PlusPlus,
     pub(super) ramp: Option<Ramp>,
     pub(super) has_corrupted: bool,
-    pub(super) switch: Arc<Switch>,
+    pub(super) state: Arc<RuleState>,
     /// A place under a limit that several rules share. It is given back with the exchange's last such firing.
     pub place: Option<Rc<Place>>,
     /// When the rule's time is up, which lifts it too.
     until: Option<Instant>,
-    state: State,
+    progress: Progress,
     awaited: Option<Instant>,
     alarm: Alarm,
     lift: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum Progress {
     Drawn,
     Active,
     Over,
@@ -128,7 +130,7 @@ enum State {
 impl Firing {
     pub fn new(
         fault: Arc<Fault>,
-        switch: Arc<Switch>,
+        state: Arc<RuleState>,
         order: usize,
         rng: Xoshiro256PlusPlus,
         ramp: Option<Ramp>,
@@ -139,10 +141,10 @@ impl Firing {
             order,
             rng,
             ramp,
-            switch,
+            state,
             until,
             place: None,
-            state: State::Drawn,
+            progress: Progress::Drawn,
             has_corrupted: false,
             awaited: None,
             alarm: Alarm::default(),
@@ -151,34 +153,35 @@ impl Firing {
     }
 
     pub fn name(&self) -> &Arc<str> {
-        &self.switch.name
+        &self.state.name
     }
 
     /// How many firings of this rule are in effect.
     pub(super) fn active(&self) -> u64 {
-        self.switch.active()
+        self.state.active()
     }
 
     /// The point is reached. Returns whether the fault takes effect.
     pub(super) fn begin(&mut self) -> bool {
         self.notice_lift();
-        self.state = if self.state == State::Drawn && self.switch.engage() { State::Active } else { State::Over };
-        self.state == State::Active
+        self.progress =
+            if self.progress == Progress::Drawn && self.state.engage() { Progress::Active } else { Progress::Over };
+        self.progress == Progress::Active
     }
 
     pub(super) fn notice_lift(&mut self) {
-        if !self.is_over() && (self.switch.is_lifted() || self.until.is_some_and(|until| until <= Instant::now())) {
+        if !self.is_over() && (self.state.is_lifted() || self.until.is_some_and(|until| until <= Instant::now())) {
             self.end();
         }
     }
 
     pub(super) fn is_over(&self) -> bool {
-        self.state == State::Over
+        self.progress == Progress::Over
     }
 
     pub(super) fn end(&mut self) {
-        if std::mem::replace(&mut self.state, State::Over) == State::Active {
-            self.switch.disengage();
+        if std::mem::replace(&mut self.progress, Progress::Over) == Progress::Active {
+            self.state.disengage();
         }
         self.alarm.cancel();
         self.lift = None;
@@ -192,20 +195,20 @@ impl Firing {
 
     /// Wakes the task at the awaited deadline, or when the rule is lifted.
     pub(super) fn park(&mut self, cx: &mut Context<'_>) {
-        if self.state != State::Active {
+        if self.progress != Progress::Active {
             return;
         }
         if let Some(deadline) = self.awaited.into_iter().chain(self.until).min() {
             self.alarm.set(cx, deadline);
         }
-        let lift = self.lift.get_or_insert_with(|| Box::pin(self.switch.lifted.clone().cancelled_owned()));
+        let lift = self.lift.get_or_insert_with(|| Box::pin(self.state.lifted.clone().cancelled_owned()));
         if lift.as_mut().poll(cx).is_ready() {
             cx.waker().wake_by_ref();
         }
     }
 
-    pub(super) fn broken(&self, ending: Ending) -> Item {
-        Item::Broken(Break { ending, blame: Blame::Rule(self.switch.name.clone()) })
+    pub(super) fn abort(&self, ending: Ending) -> Item {
+        Item::Aborted(Abort { ending, blame: Blame::Rule(self.state.name.clone()) })
     }
 }
 

@@ -1,18 +1,14 @@
-//! What flows through a lane, and the ways in which it can be cut short.
+//! What flows through a fault chain, and the ways in which it can be cut short.
 
 use std::cell::RefCell;
-use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
-use h2::Reason;
 use http::HeaderMap;
 
-use super::{Point, Protocol, Reply, Stage, refuse_on_tcp};
-use crate::net::End;
-use crate::syntax::{Fields, Mistake};
+use crate::spec::Ending;
 
 #[derive(Clone, Debug)]
 pub enum Item {
@@ -23,7 +19,7 @@ pub enum Item {
     /// The last item, like the two below.
     Trailers(Box<HeaderMap>),
     End,
-    Broken(Break),
+    Aborted(Abort),
 }
 
 impl Item {
@@ -176,7 +172,7 @@ impl Source for Option<Item> {
 
 /// An exchange cut short: how, and by whom.
 #[derive(Clone, Debug)]
-pub struct Break {
+pub struct Abort {
     pub ending: Ending,
     pub blame: Blame,
 }
@@ -191,70 +187,4 @@ pub enum Blame {
     /// With the cause, from a fixed set.
     Upstream(&'static str),
     Caller,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Ending {
-    Reset {
-        scope: Scope,
-        code: Option<Reason>,
-    },
-    Close(Scope),
-    Respond(Arc<Reply>),
-    /// Bytes that are not HTTP, then FIN.
-    Garbage,
-}
-
-/// What is hit on HTTP/2. Elsewhere, a stream is its connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Scope {
-    Stream,
-    Connection,
-}
-
-impl Ending {
-    /// Passes on the way in which a peer's connection ended.
-    pub fn like(end: End, scope: Scope) -> Ending {
-        match end {
-            End::Fin => Ending::Close(scope),
-            End::Reset => Ending::Reset { scope, code: None },
-        }
-    }
-
-    /// How a connection that carries nothing else ends. Where it is too late to respond, that is a reset.
-    pub fn end(&self) -> End {
-        if matches!(self, Ending::Close(_) | Ending::Garbage) { End::Fin } else { End::Reset }
-    }
-}
-
-impl Scope {
-    pub(super) fn read(fields: &Fields, point: Point, protocol: Protocol) -> Result<Scope, Mistake> {
-        refuse_on_tcp(fields, &["scope", "code"], protocol)?;
-        if point.stage == Stage::Accept {
-            fields.forbid(
-                &["scope", "code"],
-                "needs an HTTP/2 stream, and there is none at `accept`: use `at: request`",
-            )?;
-        }
-        let scopes = [("stream", Scope::Stream), ("connection", Scope::Connection)];
-        Ok(fields.with("scope", |scope| scope.choice(&scopes))?.unwrap_or(Scope::Stream))
-    }
-}
-
-impl fmt::Display for Scope {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Scope::Connection { " the connection" } else { "" })
-    }
-}
-
-impl fmt::Display for Ending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Ending::Reset { scope, code: None } => scope.fmt(f),
-            Ending::Reset { scope, code: Some(code) } => write!(f, "{scope} with {code:?}"),
-            Ending::Close(_) => Ok(()),
-            Ending::Respond(reply) => reply.fmt(f),
-            Ending::Garbage => f.write_str(" framing"),
-        }
-    }
 }

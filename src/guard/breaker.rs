@@ -1,35 +1,23 @@
 //! `breaker`: stops calling a dependency that keeps failing, and probes it now and then.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
-use std::time::Duration;
 
 use http::request::Parts;
 
-use super::{Answered, Next, Posted, grpc_status_of, status_of};
-use crate::fault::{Blame, Body, Break};
+use super::{ActiveGuard, CallResult, Next, grpc_status_of, status_of};
+use crate::fault::{Abort, Blame, Body};
 use crate::grpc::{DATA_LOSS, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE, UNKNOWN};
 use crate::net::Instant;
 use crate::net::timer::Alarm;
-use crate::syntax::{Mistake, Node};
-use crate::units::{self, Percent, Time};
+use crate::spec::Breaker;
 
 pub const ACTIONS: &[&str] = &["opened", "rejected"];
 /// The gRPC statuses that blame the server.
 const SERVER_FAULTS: [u8; 5] = [UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE, DATA_LOSS];
 /// The window moves on in this many steps.
 const SLICES: u32 = 20;
-
-#[derive(Clone, PartialEq)]
-pub struct Breaker {
-    failure_rate: f64,
-    slower_than: Option<Duration>,
-    window: Duration,
-    min_calls: u64,
-    open_for: Duration,
-}
 
 #[derive(Default)]
 pub struct Circuit {
@@ -56,28 +44,12 @@ impl Circuit {
 }
 
 impl Breaker {
-    pub fn read(node: &Node) -> Result<Breaker, Mistake> {
-        let fields =
-            node.fields_or_short("failure_rate", &["failure_rate", "slower_than", "window", "min_calls", "open_for"])?;
-        let failure_rate = fields.read("failure_rate", units::share)?.unwrap_or(0.5);
-        if failure_rate == 0.0 {
-            return Err(fields.mistake("failure_rate", "at 0% the breaker would open without a failure: write more"));
-        }
-        Ok(Breaker {
-            failure_rate,
-            slower_than: fields.read("slower_than", units::period)?,
-            window: fields.read("window", units::period)?.unwrap_or(Duration::from_secs(10)),
-            min_calls: fields.read("min_calls", units::count)?.unwrap_or(10),
-            open_for: fields.read("open_for", units::period)?.unwrap_or(Duration::from_secs(5)),
-        })
-    }
-
-    pub async fn call(&self, posted: &Posted, next: impl Next, head: Box<Parts>, body: Body) -> Answered {
+    pub async fn call(&self, guard: &ActiveGuard, next: impl Next, head: Box<Parts>, body: Body) -> CallResult {
         let started = Instant::now();
         let era = self
-            .admit(&mut posted.circuit.lock(), started)
-            .ok_or_else(|| posted.refuse(UNAVAILABLE, "the circuit breaker is open"))?;
-        let mut verdict = Verdict { breaker: self, posted, era: Some(era) };
+            .admit(&mut guard.circuit.lock(), started)
+            .ok_or_else(|| guard.refuse(UNAVAILABLE, "the circuit breaker is open"))?;
+        let mut verdict = Verdict { breaker: self, guard, era: Some(era) };
         let (mut call, mut alarm) = (pin!(next.call(head, body)), Alarm::default());
         let outcome = poll_fn(|cx| {
             // A slow call fails the moment that it is slow: a hung one would otherwise never be counted.
@@ -88,7 +60,7 @@ impl Breaker {
         })
         .await;
         verdict.give(match (&outcome, status_of(&outcome), grpc_status_of(&outcome)) {
-            (Err(Break { blame: Blame::Caller, .. }), ..) => false,
+            (Err(Abort { blame: Blame::Caller, .. }), ..) => false,
             (_, None, None) => true,
             (_, status, grpc) => {
                 status.is_some_and(|status| status.is_server_error())
@@ -143,7 +115,7 @@ impl Breaker {
 /// Counts a call once. One that is given up on, by its caller or by a timer further out, has failed.
 struct Verdict<'a> {
     breaker: &'a Breaker,
-    posted: &'a Posted,
+    guard: &'a ActiveGuard,
     era: Option<u64>,
 }
 
@@ -152,9 +124,9 @@ impl Verdict<'_> {
         if self
             .era
             .take()
-            .is_some_and(|era| self.breaker.record(&mut self.posted.circuit.lock(), era, failed, Instant::now()))
+            .is_some_and(|era| self.breaker.record(&mut self.guard.circuit.lock(), era, failed, Instant::now()))
         {
-            self.posted.meter.count("opened");
+            self.guard.meter.count("opened");
         }
     }
 }
@@ -162,13 +134,5 @@ impl Verdict<'_> {
 impl Drop for Verdict<'_> {
     fn drop(&mut self) {
         self.give(true);
-    }
-}
-
-impl fmt::Display for Breaker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (rate, window, open_for) = (Percent(self.failure_rate), Time(self.window), Time(self.open_for));
-        write!(f, "breaker open for {open_for} when {rate} of at least {} calls in {window} fail", self.min_calls)?;
-        self.slower_than.iter().try_for_each(|limit| write!(f, " or take over {}", Time(*limit)))
     }
 }

@@ -7,7 +7,8 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 
 use crate::fault::{Body, Item, Source};
-use crate::net::buffer::{self, Charge};
+use crate::net::buffer;
+use crate::net::buffer::Charge;
 
 pub struct Recording(Rc<RefCell<Tape>>);
 
@@ -83,7 +84,7 @@ impl Source for Playback {
             Item::Data(data) if tape.is_whole && tape.copy.len() + data.len() <= tape.limit && buffer::has_room() => {
                 tape.copy.extend_from_slice(data);
             }
-            Item::Data(_) | Item::Broken(_) => (tape.is_whole, tape.copy) = (false, Vec::new()),
+            Item::Data(_) | Item::Aborted(_) => (tape.is_whole, tape.copy) = (false, Vec::new()),
             _ => tape.last = Some(item.clone()),
         }
         tape.charge.set(tape.copy.capacity());

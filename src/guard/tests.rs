@@ -1,15 +1,14 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
-use std::net::IpAddr;
-use std::path::Path;
 
 use http::{Request, Response};
 use tokio::time::{sleep, timeout};
 
 use super::*;
-use crate::fault::{Body, Item, Source, Stage};
+use crate::fault::{Body, Item, Source};
 use crate::net::{Instant, timer};
-use crate::syntax::parse_inline;
+use crate::spec::yaml::parse_inline;
+use crate::spec::{Guard, MatchContext, Protocol, SpoolConfig, Stage, Traffic};
 
 /// Reads each body, and gives the next of its answers: a status, after some milliseconds. The last one repeats.
 struct Upstream {
@@ -20,7 +19,7 @@ struct Upstream {
 }
 
 impl Next for Upstream {
-    async fn call(&self, _: Box<Parts>, mut body: Body) -> Answered {
+    async fn call(&self, _: Box<Parts>, mut body: Body) -> CallResult {
         let mut bytes = Vec::new();
         while let Item::Data(data) = poll_fn(|cx| body.poll_item(cx)).await {
             bytes.extend(data);
@@ -42,22 +41,16 @@ impl Waiter for Upstream {
 
     fn end_attempt(&self) {}
 
-    fn set_deadline(&self, _: Instant, _: &Arc<Posted>) {}
+    fn set_deadline(&self, _: Instant, _: &Arc<ActiveGuard>) {}
 
     fn note_timeout(&self) {}
 
-    fn ask_for_body(&self) {}
-
-    fn has_spool_in(&self, _: &Path) -> bool {
-        false
-    }
-
-    fn ends(&self) -> (IpAddr, String) {
-        ([127, 0, 0, 1].into(), String::new())
+    async fn spool(&self, _: (&ActiveGuard, &SpoolConfig), _: Box<Parts>, _: Body) -> CallResult {
+        unreachable!("no test here has a spool")
     }
 }
 
-struct Bench(Arc<[Arc<Posted>]>, Upstream);
+struct Bench(Arc<[Arc<ActiveGuard>]>, Upstream);
 
 fn bench(guards: &[&str], answers: &[(u16, u64)]) -> Bench {
     let nodes: Vec<_> = guards.iter().map(|guard| parse_inline("--guard", guard).unwrap()).collect();
@@ -65,7 +58,7 @@ fn bench(guards: &[&str], answers: &[(u16, u64)]) -> Bench {
         Guard::read_all(&nodes, MatchContext { protocol: Protocol::Http, stage: Stage::Request, routes: None }, true)
             .unwrap();
     let upstream = Upstream { answers: answers.to_vec().into(), calls: RefCell::default(), started: Instant::now() };
-    Bench(Posted::all(guards, &[], "p", &Metrics::new(1).unwrap()), upstream)
+    Bench(ActiveGuard::all(guards, &[], "p", &Metrics::new(1).unwrap()), upstream)
 }
 
 impl Bench {

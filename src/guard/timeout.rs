@@ -1,7 +1,6 @@
 //! `timeout`: gives up on a call, which frees the caller's thread.
 
 use std::cell::Cell;
-use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
@@ -12,55 +11,24 @@ use std::time::Duration;
 use http::StatusCode;
 use http::request::Parts;
 
-use super::{Answered, Next, Posted, Waiter};
-use crate::fault::{Blame, Body, Break, Ending, Item, Layer, Protocol, Reply, Scope, Source};
+use super::{ActiveGuard, CallResult, Next, Waiter};
+use crate::fault::{Abort, Blame, Body, Item, Layer, Source};
 use crate::grpc::DEADLINE_EXCEEDED;
 use crate::net::Instant;
 use crate::net::timer::Alarm;
-use crate::syntax::{Mistake, Node};
-use crate::units::{self, Time};
+use crate::spec::{Ending, LocalReply, Scope, Timeout};
 
 pub const TIMED_OUT: &str = "timed_out";
 pub const ACTIONS: &[&str] = &[TIMED_OUT];
 
-#[derive(Clone, PartialEq)]
-pub struct Timeout {
-    /// To the answer's last byte.
-    after: Option<Duration>,
-    /// To the answer's head.
-    first_byte: Option<Duration>,
-    /// Of silence.
-    idle: Option<Duration>,
-    resets: bool,
-}
-
 impl Timeout {
-    pub fn read(node: &Node, protocol: Protocol) -> Result<Timeout, Mistake> {
-        let fields = node.fields_or_short("after", &["after", "first_byte", "idle", "then"])?;
-        let resets = fields.with("then", |then| then.choice(&[("respond", false), ("reset", true)]))?;
-        if protocol == Protocol::Tcp {
-            fields.forbid(&["idle"], "needs an HTTP upstream: on raw TCP, a turn ends at the upstream's first byte")?;
-            if resets == Some(false) {
-                return Err(fields.mistake("then", "raw TCP has no way to respond: remove `then`"));
-            }
-        }
-        let timeout = Timeout {
-            after: fields.read("after", units::period)?,
-            first_byte: fields.read("first_byte", units::period)?,
-            idle: fields.read("idle", units::period)?,
-            resets: resets.unwrap_or(protocol == Protocol::Tcp),
-        };
-        match timeout.for_head().or(timeout.idle) {
-            Some(_) => Ok(timeout),
-            None => Err(node.mistake("`timeout` needs `after`, `first_byte` or `idle`")),
-        }
-    }
-
-    pub fn for_head(&self) -> Option<Duration> {
-        self.after.into_iter().chain(self.first_byte).min()
-    }
-
-    pub async fn call(&self, posted: &Arc<Posted>, next: impl Next, head: Box<Parts>, mut body: Body) -> Answered {
+    pub async fn call(
+        &self,
+        guard: &Arc<ActiveGuard>,
+        next: impl Next,
+        head: Box<Parts>,
+        mut body: Body,
+    ) -> CallResult {
         let started = Instant::now();
         let head_due = self.for_head().map(|limit| started + limit);
         let last_sent = self.idle.map(|_| Rc::new(Cell::new(started)));
@@ -76,17 +44,17 @@ impl Timeout {
             let due = head_due.into_iter().chain(idle_due).min();
             std::task::ready!(due.map_or(Poll::Pending, |due| alarm.poll_until(cx, due)));
             next.waiter().note_timeout();
-            Poll::Ready(Err(time_out(posted, self.resets)))
+            Poll::Ready(Err(time_out(guard, self.resets)))
         })
         .await?;
         let due = self.after.map(|after| started + after);
         if response.body().is_end() || (due.is_none() && self.idle.is_none()) {
             return Ok(response);
         }
-        due.inspect(|due| next.waiter().set_deadline(*due, posted));
+        due.inspect(|due| next.waiter().set_deadline(*due, guard));
         Ok(response.map(|body| {
             body.through(Download {
-                posted: posted.clone(),
+                guard: guard.clone(),
                 resets: self.resets,
                 due,
                 idle: self.idle,
@@ -98,19 +66,21 @@ impl Timeout {
 }
 
 /// Counts a timeout, and returns what the caller gets.
-fn time_out(posted: &Posted, resets: bool) -> Break {
-    posted.count_timeout();
-    ending(posted, resets)
+fn time_out(guard: &ActiveGuard, resets: bool) -> Abort {
+    guard.count_timeout();
+    ending(guard, resets)
 }
 
-pub fn ending(posted: &Posted, resets: bool) -> Break {
+pub fn ending(guard: &ActiveGuard, resets: bool) -> Abort {
     let ending = match resets {
         true => Ending::Reset { scope: Scope::Stream, code: Some(h2::Reason::CANCEL) },
-        false => {
-            Ending::Respond(Reply::plain(StatusCode::GATEWAY_TIMEOUT, Some(DEADLINE_EXCEEDED), "the call timed out"))
-        }
+        false => Ending::Respond(LocalReply::plain(
+            StatusCode::GATEWAY_TIMEOUT,
+            Some(DEADLINE_EXCEEDED),
+            "the call timed out",
+        )),
     };
-    Break { ending, blame: Blame::Timeout(posted.guard.name.clone()) }
+    Abort { ending, blame: Blame::Timeout(guard.spec.name.clone()) }
 }
 
 /// An upload that is moving is not silence.
@@ -125,7 +95,7 @@ impl Layer for Upload {
 }
 
 struct Download {
-    posted: Arc<Posted>,
+    guard: Arc<ActiveGuard>,
     resets: bool,
     due: Option<Instant>,
     idle: Option<Duration>,
@@ -146,16 +116,6 @@ impl Layer for Download {
                 self.due.into_iter().chain(idle_due).min().map_or(Poll::Pending, |due| self.alarm.poll_until(cx, due))
             );
         }
-        Poll::Ready(Item::Broken(time_out(&self.posted, self.resets)))
-    }
-}
-
-impl fmt::Display for Timeout {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("timeout")?;
-        for (key, limit) in [("after", self.after), ("first_byte", self.first_byte), ("idle", self.idle)] {
-            limit.iter().try_for_each(|limit| write!(f, " {key} {}", Time(*limit)))?;
-        }
-        f.write_str(if self.resets { ", then reset" } else { "" })
+        Poll::Ready(Item::Aborted(time_out(&self.guard, self.resets)))
     }
 }

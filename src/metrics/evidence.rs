@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::flow::Crowd;
+use super::flow::Concurrency;
+use super::record::{Outcome, Record, Silence};
 use super::times::Times;
 use crate::net::Instant;
 
@@ -14,14 +15,14 @@ pub const STUCK_AFTER: Duration = Duration::from_secs(1);
 pub struct Evidence {
     /// As their callers saw them, without those that a fault made stuck.
     pub good: Times,
-    pub trouble: Trouble,
+    pub failures: FailureCounts,
     /// For each route that no fault has touched, how many of its calls were lost.
     pub unfaulted_losses: Vec<(String, u64)>,
-    pub crowd: Crowd,
+    pub concurrency: Concurrency,
 }
 
 #[derive(Clone, Default)]
-pub struct Trouble {
+pub struct FailureCounts {
     /// Calls that a fault held or ended.
     pub faulted: u64,
     /// The waits of calls that were given up on or got stuck. Some may be waiting still.
@@ -46,13 +47,11 @@ pub struct Trouble {
 #[derive(Clone, Copy)]
 pub struct Span<T>(pub Option<(T, T)>);
 
-/// One call, when it ended or as it is now.
+/// What findings need to know of a [`Record`], or of a call that is still waiting.
 #[derive(Default)]
-pub struct Call {
+pub struct Assessment {
     pub number: u64,
     pub wait: Duration,
-    /// Time on the upstream that was not known to be a wait while it passed.
-    pub uncounted: Duration,
     pub is_good: bool,
     pub is_faulted: bool,
     pub is_stuck: bool,
@@ -61,18 +60,36 @@ pub struct Call {
     pub was_with_upstream: bool,
 }
 
-impl Call {
+impl Assessment {
+    pub fn of(record: &Record) -> Assessment {
+        let Record { id, duration, upstream_time, outcome, code, was_held, .. } = *record;
+        if record.silence == Silence::Streaming {
+            return Assessment::default();
+        }
+        let (is_stuck, was_stopped) =
+            (was_held && duration.saturating_sub(upstream_time) > STUCK_AFTER, record.stopped_at.is_some());
+        Assessment {
+            number: id,
+            wait: duration,
+            is_good: outcome == Outcome::Forwarded && outcome.has_served(code) && !is_stuck && !was_stopped,
+            is_faulted: was_held || outcome == Outcome::Injected,
+            is_stuck,
+            gave_up: outcome == Outcome::Abandoned,
+            timed_out: outcome == Outcome::Guarded && record.timed_out,
+            was_with_upstream: record.reached_upstream && !was_stopped,
+        }
+    }
     pub fn is_lost(&self) -> bool {
         self.is_stuck || self.gave_up || self.timed_out
     }
 
-    pub fn is_troubled(&self) -> bool {
+    pub fn is_affected(&self) -> bool {
         self.is_faulted || self.is_lost()
     }
 }
 
-impl Trouble {
-    pub fn add(&mut self, call: &Call, now: Instant) {
+impl FailureCounts {
+    pub fn add(&mut self, call: &Assessment, now: Instant) {
         if call.is_faulted {
             (self.faulted, self.last_fault) = (self.faulted + 1, Some(now));
         }
@@ -92,7 +109,7 @@ impl Trouble {
         self.left_behind += u64::from((call.gave_up || call.timed_out) && call.was_with_upstream);
     }
 
-    pub fn merge(&mut self, other: &Trouble) {
+    pub fn merge(&mut self, other: &FailureCounts) {
         self.faulted += other.faulted;
         self.lost.merge(&other.lost);
         self.lost_to_faults += other.lost_to_faults;

@@ -15,15 +15,6 @@ const GAVE_UP_BUCKETS: &[f64] =
     &[0.055, 0.11, 0.22, 0.275, 0.55, 1.1, 2.2, 3.3, 5.5, 11.0, 16.5, 22.0, 33.0, 66.0, 132.0, 330.0, 660.0];
 const LATENESS_BUCKETS: &[f64] = &[0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 1.0];
 
-pub const SPOOL_GAUGES: [(&str, &str); 6] = [
-    ("spool_depth", "Messages that wait to be delivered."),
-    ("spool_stranded_messages", "Messages and replies that are held for another upstream or reply_to."),
-    ("spool_replies_waiting", "Replies that wait to be posted."),
-    ("spool_dead_messages", "Messages and replies that ran out of tries or time, and are kept."),
-    ("spool_size_bytes", "In use of the spool's max_size."),
-    ("spool_oldest_age_seconds", "Age of the oldest message that waits, or whose reply does."),
-];
-
 pub struct Families {
     pub registry: Registry,
     pub requests: IntCounterVec,
@@ -39,9 +30,7 @@ pub struct Families {
     pub rule_armed: IntGaugeVec,
     pub guard_actions: IntCounterVec,
     pub breaker_state: IntGaugeVec,
-    pub spool_deliveries: IntCounterVec,
-    /// In the order of [`SPOOL_GAUGES`].
-    pub spool_gauges: Vec<GaugeVec>,
+
     pub connections: IntGaugeVec,
     pub bytes: IntCounterVec,
     pub errors: IntCounterVec,
@@ -94,15 +83,7 @@ impl Families {
                 "1 for the state that a breaker is in.",
                 &["proxy", "guard", "state"],
             )?,
-            spool_deliveries: counter(
-                "spool_deliveries_total",
-                "Tries at stored messages and their replies.",
-                &["proxy", "guard", "result"],
-            )?,
-            spool_gauges: SPOOL_GAUGES
-                .iter()
-                .map(|(name, help)| add(&registry, GaugeVec::new(Opts::new(*name, *help), &["proxy", "guard"])))
-                .collect::<Result<_>>()?,
+
             connections: gauge("connections_open", "Open connections from callers.", &["proxy"])?,
             bytes: counter("bytes_total", "Bytes read from callers and written to them.", &["proxy", "direction"])?,
             errors: counter("connection_errors_total", "Failures that no rule asked for.", &["proxy", "cause"])?,

@@ -1,10 +1,13 @@
 //! Calls coming and going at one proxy, watched for the sign of a full pool: many wait, and no new one comes.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::Totals;
+use super::level::Level;
 use crate::net::Instant;
 
 /// A shorter lull is left alone, so that busy traffic never takes the lock.
@@ -16,12 +19,11 @@ const PROMPT: Duration = Duration::from_millis(100);
 
 pub struct Flow {
     /// With those that are long-lived on purpose.
-    pub in_flight: super::Level,
+    pub in_flight: Level,
     /// So that a proxy's totals never go down.
-    pub of_expired_routes: Mutex<super::Totals>,
+    pub of_expired_routes: Mutex<Totals>,
     born: Instant,
-    waiting: AtomicU64,
-    peak: AtomicU64,
+    waiting: Level,
     arrivals: AtomicU64,
     /// In nanoseconds from `born`, like the next.
     last_arrival: AtomicU64,
@@ -38,14 +40,14 @@ pub struct Plateau {
     /// The longest lull at that level.
     pub length: Duration,
     /// A fault held those calls, or they were given up on.
-    pub is_troubled: bool,
+    pub is_affected: bool,
     /// A new call came as soon as one had ended.
     pub has_refilled: bool,
     until: Instant,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Crowd {
+pub struct Concurrency {
     pub arrivals: u64,
     /// The mean time between them.
     pub gap: Duration,
@@ -55,13 +57,12 @@ pub struct Crowd {
 
 impl Default for Flow {
     fn default() -> Flow {
-        let (waiting, peak, arrivals, last_arrival, without_traffic, plateau) = Default::default();
+        let (waiting, arrivals, last_arrival, without_traffic, plateau) = Default::default();
         Flow {
             in_flight: Default::default(),
             of_expired_routes: Mutex::default(),
             born: Instant::now(),
             waiting,
-            peak,
             arrivals,
             last_arrival,
             without_traffic,
@@ -73,10 +74,8 @@ impl Default for Flow {
 impl Flow {
     /// Returns the call's number.
     pub fn arrive(&self, now: Instant) -> u64 {
-        let (waiting, number) = (self.waiting.fetch_add(1, Relaxed) + 1, self.arrivals.fetch_add(1, Relaxed));
-        if waiting > self.peak.load(Relaxed) {
-            self.peak.fetch_max(waiting, Relaxed);
-        }
+        self.waiting.raise();
+        let number = self.arrivals.fetch_add(1, Relaxed);
         let gap = now - self.last_arrival();
         self.last_arrival.store((now - self.born).as_nanos() as u64, Relaxed);
         if gap > LULL || number == 0 {
@@ -91,28 +90,28 @@ impl Flow {
         self.arrivals.load(Relaxed).saturating_sub(1)
     }
 
-    pub fn leave(&self, now: Instant, is_troubled: bool) {
-        if let Some(lull) = self.lull(self.waiting.fetch_sub(1, Relaxed), now, is_troubled) {
+    pub fn leave(&self, now: Instant, is_affected: bool) {
+        if let Some(lull) = self.lull(self.waiting.lower(), now, is_affected) {
             let mut plateau = self.plateau.lock();
             *plateau = Some(lull.beside(*plateau));
         }
     }
 
     /// `is_troubled` is about the calls that are waiting now.
-    pub fn read(&self, now: Instant, is_troubled: bool) -> Crowd {
+    pub fn read(&self, now: Instant, is_affected: bool) -> Concurrency {
         let (past, arrivals) = (*self.plateau.lock(), self.arrivals.load(Relaxed));
-        let present = self.lull(self.waiting.load(Relaxed), now, is_troubled);
+        let present = self.lull(self.waiting.get(), now, is_affected);
         let plateau = present.map(|lull| lull.beside(past)).or(past);
         let with_traffic = self.last_arrival.load(Relaxed).saturating_sub(self.without_traffic.load(Relaxed));
-        Crowd {
+        Concurrency {
             arrivals,
             gap: Duration::from_nanos(with_traffic / arrivals.max(1)),
-            plateau: plateau.filter(|plateau| plateau.level >= self.peak.load(Relaxed)),
+            plateau: plateau.filter(|plateau| plateau.level >= self.waiting.peak()),
         }
     }
 
     pub fn forget_plateau(&self) {
-        self.peak.store(self.waiting.load(Relaxed), Relaxed);
+        self.waiting.take();
         *self.plateau.lock() = None;
     }
 
@@ -124,10 +123,10 @@ impl Flow {
         self.born + Duration::from_nanos(self.last_arrival.load(Relaxed))
     }
 
-    fn lull(&self, level: u64, until: Instant, is_troubled: bool) -> Option<Plateau> {
+    fn lull(&self, level: u64, until: Instant, is_affected: bool) -> Option<Plateau> {
         let since = self.last_arrival();
         let length = until - since;
-        (length > LULL).then_some(Plateau { level, since, length, is_troubled, has_refilled: false, until })
+        (length > LULL).then_some(Plateau { level, since, length, is_affected, has_refilled: false, until })
     }
 }
 
@@ -137,7 +136,7 @@ impl Plateau {
             Some(earlier) if earlier.level > self.level => earlier,
             Some(earlier) if earlier.level == self.level => Plateau {
                 length: self.length.max(earlier.length),
-                is_troubled: self.is_troubled || earlier.is_troubled,
+                is_affected: self.is_affected || earlier.is_affected,
                 until: self.until,
                 ..earlier
             },

@@ -1,6 +1,7 @@
 //! A count, and the highest that it has been since its one reader last looked.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Default)]
 pub struct Level {
@@ -12,18 +13,26 @@ impl Level {
     /// Adds one, unless that would exceed `limit`.
     pub fn raise_within(&self, limit: u64) -> bool {
         let raised = self.current.fetch_update(Relaxed, Relaxed, |level| (level < limit).then_some(level + 1));
-        if let Some(before) = raised.ok().filter(|before| *before >= self.peak.load(Relaxed)) {
-            self.peak.fetch_max(before + 1, Relaxed);
+        raised.inspect(|before| self.note_peak(before + 1)).is_ok()
+    }
+
+    fn note_peak(&self, level: u64) {
+        if level > self.peak() {
+            self.peak.fetch_max(level, Relaxed);
         }
-        raised.is_ok()
     }
 
     pub fn raise(&self) {
-        self.raise_within(u64::MAX);
+        self.note_peak(self.current.fetch_add(1, Relaxed) + 1);
     }
 
-    pub fn lower(&self) {
-        self.current.fetch_sub(1, Relaxed);
+    /// Returns the level from before.
+    pub fn lower(&self) -> u64 {
+        self.current.fetch_sub(1, Relaxed)
+    }
+
+    pub fn peak(&self) -> u64 {
+        self.peak.load(Relaxed)
     }
 
     pub fn get(&self) -> u64 {

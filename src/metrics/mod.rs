@@ -6,6 +6,7 @@ mod evidence;
 mod expiring;
 mod families;
 mod flow;
+mod in_flight;
 mod level;
 mod meters;
 mod peak;
@@ -16,7 +17,8 @@ mod times;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use evidence::{Evidence, STUCK_AFTER};
@@ -24,12 +26,13 @@ use expiring::ExpiringMap;
 pub use families::DURATION_BUCKETS;
 use families::Families;
 pub use flow::Plateau;
+pub use in_flight::InFlight;
 pub use level::Level;
 pub use meters::{GuardMeter, ProxyMeter, RuleMeter};
 use parking_lot::Mutex;
 use prometheus::core::Collector;
-use prometheus::{Histogram, TextEncoder};
-pub use record::{Cause, Code, History, Outcome, Record, Silence};
+use prometheus::{Histogram, IntCounterVec, TextEncoder};
+pub use record::{Cause, Code, Details, Outcome, Record, Silence};
 pub use route::RouteMeter;
 use series::Series;
 pub use times::Times;
@@ -60,8 +63,8 @@ pub struct InForce<'a> {
     pub armed: Vec<&'a RuleMeter>,
     /// The proxy, guard and state, and whether the breaker is in it.
     pub breakers: Vec<([&'a str; 3], bool)>,
-    /// The proxy and guard, and the value of each of the spool's gauges.
-    pub spools: Vec<([&'a str; 2], [f64; families::SPOOL_GAUGES.len()])>,
+    /// Sets the gauges of a higher layer.
+    pub publish: Option<&'a dyn Fn()>,
 }
 
 /// A proxy's exchanges, over all its routes.
@@ -70,6 +73,8 @@ pub struct Totals {
     pub in_flight: u64,
     /// Those that have been for over a second, and not on purpose.
     pub stuck: u64,
+    /// Those that a fault has stopped, or that have also taken twice as long as any that was served.
+    pub overdue: u64,
     /// The age of the longest-stuck one.
     pub oldest: Duration,
     pub by_outcome: BTreeMap<Outcome, u64>,
@@ -111,11 +116,12 @@ impl Metrics {
     }
 
     pub fn guard(&self, proxy: &str, guard: &str, actions: &[&'static str]) -> GuardMeter {
-        GuardMeter::new(self.series(&self.guards, &[proxy, guard]), &self.families.guard_actions, actions)
+        self.guard_in(&self.families.guard_actions, proxy, guard, actions)
     }
 
-    pub fn spool(&self, proxy: &str, guard: &str, results: &[&'static str]) -> GuardMeter {
-        GuardMeter::new(self.series(&self.guards, &[proxy, guard]), &self.families.spool_deliveries, results)
+    /// Counts a guard's `results` in a family of a higher layer, whose labels are the proxy, the guard and the result.
+    pub fn guard_in(&self, family: &IntCounterVec, proxy: &str, guard: &str, results: &[&'static str]) -> GuardMeter {
+        GuardMeter::new(self.series(&self.guards, &[proxy, guard]), family, results)
     }
 
     /// Adds a metric of a higher layer.
@@ -158,26 +164,26 @@ impl Metrics {
     pub fn evidence(&self, proxy: &str) -> Evidence {
         let (mut evidence, routes, now) = (Evidence::default(), self.routes_of(proxy), Instant::now());
         routes.iter().for_each(|route| route.add_good(&mut evidence.good));
-        let patience = STUCK_AFTER.max(evidence.good.quantile(0.5) * SLOWER_THAN_USUAL);
+        let timeout = STUCK_AFTER.max(evidence.good.quantile(0.5) * SLOWER_THAN_USUAL);
         for route in &routes {
-            let trouble = route.trouble(patience, now);
-            if let (0, lost @ 1..) = (trouble.faulted, trouble.lost.count()) {
+            let failures = route.failures(timeout, now);
+            if let (0, lost @ 1..) = (failures.faulted, failures.lost.count()) {
                 evidence.unfaulted_losses.push((route.name().to_owned(), lost));
             }
-            evidence.trouble.merge(&trouble);
+            evidence.failures.merge(&failures);
         }
-        let is_troubled_now = evidence.trouble.last_fault.max(evidence.trouble.last_loss) == Some(now);
-        let crowd = routes.first().map(|route| route.flow.read(now, is_troubled_now));
-        Evidence { crowd: crowd.unwrap_or_default(), ..evidence }
+        let is_affected_now = evidence.failures.last_fault.max(evidence.failures.last_loss) == Some(now);
+        let concurrency = routes.first().map(|route| route.flow.read(now, is_affected_now));
+        Evidence { concurrency: concurrency.unwrap_or_default(), ..evidence }
     }
 
     /// From now on, evidence is about what comes next. What is known of good calls stays.
-    pub fn forget_trouble(&self) {
-        self.all_routes().iter().for_each(|route| route.forget_trouble());
+    pub fn forget_failures(&self) {
+        self.all_routes().iter().for_each(|route| route.forget_failures());
     }
 
     pub fn forget_evidence(&self) {
-        self.forget_trouble();
+        self.forget_failures();
         self.all_routes().iter().for_each(|route| route.forget_good_calls());
     }
 
@@ -194,10 +200,7 @@ impl Metrics {
         for (labels, is_in_state) in in_force.breakers {
             self.families.breaker_state.with_label_values(&labels).set(is_in_state.into());
         }
-        for (at, gauge) in self.families.spool_gauges.iter().enumerate() {
-            gauge.reset();
-            in_force.spools.iter().for_each(|(labels, values)| gauge.with_label_values(labels).set(values[at]));
-        }
+        in_force.publish.inspect(|publish| publish());
         self.families.buffered.set(buffer::Charge::total() as i64);
         TextEncoder::new().encode_to_string(&self.families.registry.gather())
     }
@@ -222,6 +225,10 @@ mod tests {
     use super::expiring::RETENTION;
     use super::*;
 
+    fn begin(route: Arc<RouteMeter>, worker: usize, silence: Silence) -> InFlight {
+        InFlight::begin(route, worker, Record::new(([127, 0, 0, 1], 1).into(), silence, Instant::now()))
+    }
+
     fn sample(metrics: &Metrics, series: &str) -> Option<f64> {
         let text = metrics.scrape(InForce::default()).unwrap();
         text.lines().find_map(|line| line.strip_prefix(series)?.rsplit(' ').next()?.parse().ok())
@@ -231,10 +238,10 @@ mod tests {
     async fn starvation_shows_while_the_exchange_is_still_stuck() {
         let metrics = Metrics::new(2).unwrap();
         let route = metrics.route("p", "r");
-        let mut stuck = Record::open(route.clone(), 0, Silence::Waiting, Instant::now());
+        let mut stuck = begin(route.clone(), 0, Silence::Waiting);
         advance(Duration::from_secs(1)).await;
-        stuck.wait_on(Cause::Injected);
-        let slow = Record::open(route, 1, Silence::Waiting, Instant::now());
+        stuck.wait_on(Cause::Injected, false);
+        let slow = begin(route, 1, Silence::Waiting);
         advance(Duration::from_secs(3)).await;
 
         assert_eq!(sample(&metrics, "tarpit_in_flight{"), Some(2.0));
@@ -242,8 +249,8 @@ mod tests {
         assert_eq!(sample(&metrics, "tarpit_blocked_seconds_total{cause=\"injected\""), Some(3.0));
         assert_eq!(sample(&metrics, "tarpit_blocked_seconds_total{cause=\"upstream\""), Some(4.0));
 
-        stuck.reach_upstream();
-        stuck.finish(Outcome::Abandoned, Code::None, History::default());
+        stuck.record.reached_upstream = true;
+        stuck.finish(Outcome::Abandoned, Code::None);
         drop(slow);
         assert_eq!(sample(&metrics, "tarpit_in_flight{"), Some(0.0));
         assert_eq!(sample(&metrics, "tarpit_blocked_seconds_total{cause=\"injected\""), Some(3.0));
@@ -257,12 +264,25 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_stopped_exchange_is_overdue_at_once_and_a_slow_one_only_when_unusually_so() {
+        let metrics = Metrics::new(1).unwrap();
+        let [mut served, _slow, mut hung] = [(); 3].map(|()| begin(metrics.route("p", "r"), 0, Silence::Waiting));
+        hung.wait_on(Cause::Injected, true);
+        assert_eq!(metrics.totals("p").overdue, 1);
+        advance(Duration::from_secs(2)).await;
+        served.finish(Outcome::Forwarded, Code::Http(200));
+        assert_eq!((metrics.totals("p").overdue, metrics.totals("p").stuck), (1, 2));
+        advance(Duration::from_secs(3)).await;
+        assert_eq!(metrics.totals("p").overdue, 2);
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_streaming_exchange_is_stuck_only_while_a_fault_holds_it() {
         let metrics = Metrics::new(1).unwrap();
-        let mut stream = Record::open(metrics.route("p", "r"), 0, Silence::Streaming, Instant::now());
+        let mut stream = begin(metrics.route("p", "r"), 0, Silence::Streaming);
         advance(Duration::from_secs(9)).await;
         assert_eq!(sample(&metrics, "tarpit_oldest_in_flight_seconds"), Some(0.0));
-        stream.wait_on(Cause::Injected);
+        stream.wait_on(Cause::Injected, false);
         advance(Duration::from_secs(2)).await;
         assert_eq!(sample(&metrics, "tarpit_blocked_seconds_total{cause=\"upstream\""), Some(0.0));
         assert_eq!(sample(&metrics, "tarpit_blocked_seconds_total{cause=\"injected\""), Some(2.0));
@@ -275,11 +295,7 @@ mod tests {
             let route = metrics.route(name, "r");
             let meters = (metrics.proxy(name), metrics.guard(name, "g", &["retried"]));
             meters.0.count_error("refused");
-            Record::open(route.clone(), 0, Silence::Waiting, Instant::now()).finish(
-                Outcome::Abandoned,
-                Code::None,
-                History::default(),
-            );
+            begin(route.clone(), 0, Silence::Waiting).finish(Outcome::Abandoned, Code::None);
             (route, meters)
         });
         let series = |name| metrics.scrape(InForce::default()).unwrap().matches(&format!("\"{name}\"")).count();
@@ -296,8 +312,8 @@ mod tests {
         let _other = metrics.route("p", "other");
         for name in (0..3_000).map(|n| format!("test_{n}")) {
             let _meters = (metrics.proxy(&name), metrics.rule("p", &name, "hang"), metrics.guard("p", &name, &["a"]));
-            let record = Record::open(metrics.route("p", &name), 0, Silence::Waiting, Instant::now());
-            record.finish(Outcome::Forwarded, Code::None, History::default());
+            let mut record = begin(metrics.route("p", &name), 0, Silence::Waiting);
+            record.finish(Outcome::Forwarded, Code::None);
             advance(Duration::from_millis(1)).await;
         }
         let scrape = metrics.scrape(InForce::default()).unwrap();

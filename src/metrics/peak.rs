@@ -1,6 +1,7 @@
 //! A count, and its maximum over the last minute. Reading resets nothing, so any number of scrapers agree.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::net::Instant;
 

@@ -1,11 +1,12 @@
-//! The record of one exchange: open while it is in flight, and counted at most once.
+//! The record of one exchange. The metrics, the findings, the log and the audit are all fed from it.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::evidence::{Call, STUCK_AFTER};
-use super::route::{RouteMeter, Wait};
+use http::Method;
+
 use crate::grpc;
 use crate::net::Instant;
 
@@ -70,15 +71,6 @@ impl fmt::Display for Code {
     }
 }
 
-/// What only an exchange knows about itself.
-#[derive(Clone, Copy, Default)]
-pub struct History {
-    /// A fault has stopped its latest attempt, so that giving up on that loses nothing.
-    pub was_stopped: bool,
-    /// A timeout guard has given up on its latest attempt.
-    pub timed_out: bool,
-}
-
 /// What it means that the upstream has not answered yet.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Silence {
@@ -90,139 +82,79 @@ pub enum Silence {
     Streaming,
 }
 
-/// Dropped without [`Record::finish`], it leaves only the time that it waited.
+#[derive(Clone)]
 pub struct Record {
-    route: Arc<RouteMeter>,
-    worker: usize,
-    /// Its place among those in flight.
-    slot: Option<usize>,
-    silence: Silence,
-    started: Instant,
-    cause: Cause,
-    cause_since: Instant,
-    /// Time spent on the upstream before `cause_since`.
-    upstream: Duration,
-    reached_upstream: bool,
-    was_held: bool,
-    was_attempted: bool,
-    /// Among its proxy's calls. One that is long-lived on purpose has none.
-    number: u64,
+    /// Counts up at its destination. An exchange that is long-lived on purpose has 0.
+    pub id: u64,
+    pub caller: SocketAddr,
+    /// Kept only if the log or an audit reads records.
+    pub details: Option<Box<Details>>,
+    pub is_grpc: bool,
+    pub silence: Silence,
+    pub began: Instant,
+    pub duration: Duration,
+    /// The part of `duration` in which no fault or guard held it.
+    pub upstream_time: Duration,
+    pub reached_upstream: bool,
+    pub was_held: bool,
+    /// When a fault stopped its latest attempt, after which giving up on it loses nothing.
+    pub stopped_at: Option<Instant>,
+    /// A timeout guard has given up on its latest attempt.
+    pub timed_out: bool,
+    pub outcome: Outcome,
+    pub code: Code,
+}
+
+#[derive(Clone, Default)]
+pub struct Details {
+    pub destination: String,
+    pub route: String,
+    /// The method and the path, without the query, which may hold secrets. `None` on TCP, and at `accept`.
+    pub request: Option<(Method, String)>,
+    /// Those that fired.
+    pub rules: Vec<Arc<str>>,
+    /// Of the response's body.
+    pub response_bytes: u64,
 }
 
 impl Record {
-    pub fn open(route: Arc<RouteMeter>, worker: usize, silence: Silence, now: Instant) -> Record {
-        let mut record = Record {
-            route,
-            worker,
-            slot: None,
+    pub fn new(caller: SocketAddr, silence: Silence, began: Instant) -> Record {
+        Record {
+            id: 0,
+            caller,
+            details: None,
+            is_grpc: false,
             silence,
-            started: now,
-            cause: Cause::Upstream,
-            cause_since: now,
-            upstream: Duration::ZERO,
+            began,
+            duration: Duration::ZERO,
+            upstream_time: Duration::ZERO,
             reached_upstream: false,
             was_held: false,
-            was_attempted: false,
-            number: 0,
-        };
-        record.enter(now);
-        record
-    }
-
-    pub fn started(&self) -> Instant {
-        self.started
-    }
-
-    /// The caller has been waiting since before the exchange could be read.
-    pub fn backdate(&mut self, started: Instant) {
-        self.started = started;
-        self.slot.inspect(|&slot| self.route.backdate(self.worker, slot, started));
-    }
-
-    pub fn begin_attempt(&mut self) {
-        if std::mem::replace(&mut self.was_attempted, true) && self.silence != Silence::Streaming {
-            self.route.count_retry(self.worker, self.number);
+            stopped_at: None,
+            timed_out: false,
+            outcome: Outcome::Abandoned,
+            code: Code::None,
         }
     }
 
-    pub fn reach_upstream(&mut self) {
-        self.reached_upstream = true;
+    pub fn request(&self) -> Option<&(Method, String)> {
+        self.details.as_ref()?.request.as_ref()
     }
 
-    /// Takes it out of those in flight, until a fault holds it or it ends.
-    pub fn suspend(&mut self) {
-        self.leave(None, Instant::now);
-    }
-
-    pub fn wait_on(&mut self, cause: Cause) {
-        if cause != self.cause {
-            let now = Instant::now();
-            let slot = self.enter(now);
-            self.was_held |= cause == Cause::Injected;
-            (self.upstream, self.cause, self.cause_since) = (self.upstream_until(now), cause, now);
-            self.route.change_cause(self.worker, slot, self.stuck_on(), now);
-        }
-    }
-
-    pub fn finish(mut self, outcome: Outcome, code: Code, history: History) {
-        let now = Instant::now();
-        let (wait, upstream) = (now - self.started, self.upstream_until(now));
-        self.route.request_duration.observe(wait.as_secs_f64());
-        if self.reached_upstream {
-            self.route.upstream_duration.observe(upstream.as_secs_f64());
-        }
-        if outcome == Outcome::Abandoned {
-            self.route.gave_up.observe(wait.as_secs_f64());
-        }
-        let is_stuck = self.was_held && wait.saturating_sub(upstream) > STUCK_AFTER;
-        let call = Call {
-            number: self.number,
-            wait,
-            uncounted: if self.silence == Silence::Unclear { upstream } else { Duration::ZERO },
-            is_good: outcome == Outcome::Forwarded && outcome.has_served(code) && !is_stuck && !history.was_stopped,
-            is_faulted: self.was_held || outcome == Outcome::Injected,
-            is_stuck,
-            gave_up: outcome == Outcome::Abandoned,
-            timed_out: outcome == Outcome::Guarded && history.timed_out,
-            was_with_upstream: self.reached_upstream && !history.was_stopped,
-        };
-        let call = if self.silence == Silence::Streaming { Call::default() } else { call };
-        self.enter(now);
-        self.leave(Some((outcome, code, &call)), || now);
-    }
-
-    fn upstream_until(&self, now: Instant) -> Duration {
-        self.upstream + if self.cause == Cause::Upstream { now - self.cause_since } else { Duration::ZERO }
-    }
-
-    fn stuck_on(&self) -> Option<Cause> {
-        Some(self.cause).filter(|cause| self.silence == Silence::Waiting || *cause != Cause::Upstream)
-    }
-
-    /// Returns its place among those in flight, which it takes if it has none.
-    fn enter(&mut self, now: Instant) -> usize {
-        if let Some(slot) = self.slot {
-            return slot;
-        }
-        if self.silence != Silence::Streaming {
-            self.number = self.route.flow.arrive(now);
-        }
-        let wait = Wait { number: self.number, started: self.started, cause: self.stuck_on(), counted_until: now };
-        *self.slot.insert(self.route.enter(self.worker, wait))
-    }
-
-    fn leave(&mut self, result: Option<(Outcome, Code, &Call)>, now: impl FnOnce() -> Instant) {
-        let Some(slot) = self.slot.take() else { return };
-        let now = now();
-        self.route.leave(self.worker, slot, result, now);
-        if self.silence != Silence::Streaming {
-            self.route.flow.leave(now, result.is_some_and(|(.., call)| call.is_troubled()));
-        }
-    }
-}
-
-impl Drop for Record {
-    fn drop(&mut self) {
-        self.leave(None, Instant::now);
+    pub fn log(&self) {
+        let Some(Details { destination, route, request, rules, .. }) = self.details.as_deref() else { return };
+        tracing::info!(
+            target: "tarpit::exchange",
+            proxy = destination,
+            client = %self.caller,
+            route,
+            method = request.as_ref().map(|(method, _)| method.as_str()),
+            path = request.as_ref().map(|(_, path)| path),
+            outcome = self.outcome.label(),
+            code = %self.code,
+            ms = self.duration.as_micros() as f64 / 1e3,
+            rules = rules.join(","),
+            "exchange"
+        );
     }
 }

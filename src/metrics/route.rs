@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 use prometheus::{Histogram, IntCounter};
 use slab::Slab;
 
-use super::evidence::{Call, STUCK_AFTER, Trouble};
+use super::evidence::{Assessment, FailureCounts, STUCK_AFTER};
 use super::flow::Flow;
 use super::peak::Peak;
+use super::record::{Record, Silence};
 use super::series::Series;
 use super::times::Times;
 use super::{Cause, Code, Outcome, Totals};
@@ -23,9 +24,9 @@ pub struct RouteMeter {
     in_flight: Peak,
     /// Shared by the routes of a proxy.
     pub(super) flow: Arc<Flow>,
-    pub(super) request_duration: Histogram,
-    pub(super) upstream_duration: Histogram,
-    pub(super) gave_up: Histogram,
+    request_duration: Histogram,
+    upstream_duration: Histogram,
+    gave_up: Histogram,
 }
 
 #[derive(Default)]
@@ -36,12 +37,15 @@ struct Shard {
     blocked: [Duration; Cause::ALL.len()],
     counters: Vec<(Outcome, Code, IntCounter)>,
     good: Times,
-    trouble: Option<Box<Trouble>>,
+    /// Of the exchanges that were served without a fault stopping them.
+    slowest_served: Duration,
+    failures: Option<Box<FailureCounts>>,
 }
 
 pub(super) struct Wait {
-    pub number: u64,
-    pub started: Instant,
+    pub id: u64,
+    pub began: Instant,
+    pub is_stopped: bool,
     /// `None` for an exchange that is long-lived on purpose.
     pub cause: Option<Cause>,
     pub counted_until: Instant,
@@ -90,50 +94,62 @@ impl RouteMeter {
         self.shards[worker].lock().waits.insert(wait)
     }
 
-    pub(super) fn change_cause(&self, worker: usize, slot: usize, cause: Option<Cause>, now: Instant) {
+    pub(super) fn update(&self, worker: usize, slot: usize, wait: Wait) {
         let Shard { waits, blocked, .. } = &mut *self.shards[worker].lock();
-        waits[slot].count_into(blocked, now);
-        waits[slot].cause = cause;
-    }
-
-    pub(super) fn backdate(&self, worker: usize, slot: usize, started: Instant) {
-        self.shards[worker].lock().waits[slot].started = started;
+        waits[slot].count_into(blocked, wait.counted_until);
+        waits[slot] = Wait { counted_until: waits[slot].counted_until, ..wait };
     }
 
     pub(super) fn count_retry(&self, worker: usize, call: u64) {
-        self.shards[worker].lock().trouble.get_or_insert_default().add_retry(call, self.flow.latest_call());
+        self.shards[worker].lock().failures.get_or_insert_default().add_retry(call, self.flow.latest_call());
     }
 
-    pub(super) fn leave(&self, worker: usize, slot: usize, result: Option<(Outcome, Code, &Call)>, now: Instant) {
-        let Shard { waits, blocked, counters, good, trouble } = &mut *self.shards[worker].lock();
+    /// Counts the exchange if it has `ended`, and returns whether it was affected.
+    pub(super) fn leave(&self, worker: usize, slot: usize, ended: Option<&Record>, now: Instant) -> bool {
+        let Shard { waits, blocked, counters, good, slowest_served, failures } = &mut *self.shards[worker].lock();
         waits.remove(slot).count_into(blocked, now);
         self.in_flight.lower(now);
         self.flow.in_flight.lower();
-        let Some((outcome, code, call)) = result else { return };
-        blocked[Cause::Upstream as usize] += call.uncounted;
+        let Some(record @ &Record { outcome, code, duration, upstream_time, .. }) = ended else { return false };
+        self.request_duration.observe(duration.as_secs_f64());
+        if record.reached_upstream {
+            self.upstream_duration.observe(upstream_time.as_secs_f64());
+        }
+        if outcome == Outcome::Abandoned {
+            self.gave_up.observe(duration.as_secs_f64());
+        }
+        if record.silence == Silence::Unclear {
+            blocked[Cause::Upstream as usize] += upstream_time;
+        }
+        if outcome.has_served(code) && record.stopped_at.is_none() && record.silence == Silence::Waiting {
+            *slowest_served = duration.max(*slowest_served);
+        }
+        match counters.iter().find(|(o, c, _)| (*o, *c) == (outcome, code)) {
+            Some((.., counter)) => counter.inc(),
+            None => counters.push_mut((outcome, code, self.requests(outcome, code))).2.inc(),
+        }
+        let call = Assessment::of(record);
         if call.is_good {
-            good.add(call.wait);
+            good.add(duration);
         }
-        if call.is_troubled() {
-            trouble.get_or_insert_default().add(call, now);
+        if call.is_affected() {
+            failures.get_or_insert_default().add(&call, now);
         }
-        if let Some((.., counter)) = counters.iter().find(|(o, c, _)| (*o, *c) == (outcome, code)) {
-            return counter.inc();
-        }
-        let counter = self.requests(outcome, code);
-        counter.inc();
-        counters.push((outcome, code, counter));
+        call.is_affected()
     }
 
     pub(super) fn add_to(&self, totals: &mut Totals) {
         // Shards share the counter of a series.
         let (mut series, now) = (BTreeMap::new(), Instant::now());
+        let slowest = self.shards.iter().map(|shard| shard.lock().slowest_served).max().unwrap_or_default();
         for shard in &self.shards {
             let Shard { waits, counters, .. } = &*shard.lock();
             series.extend(counters.iter().map(|(outcome, code, counter)| ((*outcome, *code), counter.get())));
-            for age in waits.iter().filter(|(_, wait)| wait.cause.is_some()).map(|(_, wait)| now - wait.started) {
+            for (_, wait) in waits.iter().filter(|(_, wait)| wait.cause.is_some()) {
+                let age = now - wait.began;
                 totals.oldest = totals.oldest.max(age);
                 totals.stuck += u64::from(age > STUCK_AFTER);
+                totals.overdue += u64::from(wait.is_stopped || age > STUCK_AFTER.max(slowest * 2));
             }
             totals.in_flight += waits.len() as u64;
         }
@@ -153,16 +169,16 @@ impl RouteMeter {
     }
 
     /// With the calls that are waiting now. One that no fault holds is stuck only after `patience`.
-    pub(super) fn trouble(&self, patience: Duration, now: Instant) -> Trouble {
-        let mut all = Trouble::default();
+    pub(super) fn failures(&self, timeout: Duration, now: Instant) -> FailureCounts {
+        let mut all = FailureCounts::default();
         for shard in &self.shards {
-            let Shard { waits, trouble, .. } = &*shard.lock();
-            trouble.iter().for_each(|trouble| all.merge(trouble));
-            for (_, Wait { number, started, cause, .. }) in waits {
-                let (wait, is_faulted) = (now - *started, *cause == Some(Cause::Injected));
-                let is_stuck = cause.is_some() && wait > if is_faulted { STUCK_AFTER } else { patience };
-                let call = Call { number: *number, wait, is_faulted, is_stuck, ..Call::default() };
-                if call.is_troubled() {
+            let Shard { waits, failures, .. } = &*shard.lock();
+            failures.iter().for_each(|failures| all.merge(failures));
+            for (_, Wait { id, began, cause, .. }) in waits {
+                let (wait, is_faulted) = (now - *began, *cause == Some(Cause::Injected));
+                let is_stuck = cause.is_some() && wait > if is_faulted { STUCK_AFTER } else { timeout };
+                let call = Assessment { number: *id, wait, is_faulted, is_stuck, ..Assessment::default() };
+                if call.is_affected() {
                     all.add(&call, now);
                 }
             }
@@ -170,13 +186,15 @@ impl RouteMeter {
         all
     }
 
-    pub(super) fn forget_trouble(&self) {
-        self.shards.iter().for_each(|shard| shard.lock().trouble = None);
+    pub(super) fn forget_failures(&self) {
+        self.shards.iter().for_each(|shard| shard.lock().failures = None);
         self.flow.forget_plateau();
     }
 
     pub(super) fn forget_good_calls(&self) {
-        self.shards.iter().for_each(|shard| shard.lock().good = Times::default());
+        for mut shard in self.shards.iter().map(Mutex::lock) {
+            (shard.good, shard.slowest_served) = Default::default();
+        }
         self.flow.forget_pace();
     }
 
@@ -189,7 +207,7 @@ impl RouteMeter {
             let Shard { waits, blocked, .. } = &mut *shard.lock();
             for (_, wait) in waits.iter_mut().filter(|(_, wait)| wait.cause.is_some()) {
                 wait.count_into(blocked, now);
-                oldest = oldest.min(wait.started);
+                oldest = oldest.min(wait.began);
             }
             total.iter_mut().zip(std::mem::take(blocked)).for_each(|(total, blocked)| *total += blocked);
         }

@@ -1,19 +1,19 @@
-//! A distribution of durations, to 1%. It takes no memory until it has a value.
+//! A distribution of durations, to so many significant digits. It takes no memory until it has a value.
 
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
 
 #[derive(Clone, Default)]
-pub struct Times(Option<Box<Histogram<u64>>>);
+pub struct Times<const DIGITS: u8 = 2>(Option<Box<Histogram<u64>>>);
 
-impl Times {
+impl<const DIGITS: u8> Times<DIGITS> {
     pub fn add(&mut self, time: Duration) {
         // It grows as needed, so neither this nor a merge can fail.
         let _ = self.micros().map(|micros| micros.record(time.as_micros() as u64));
     }
 
-    pub fn merge(&mut self, other: &Times) {
+    pub fn merge(&mut self, other: &Self) {
         let _ = other.0.as_deref().and_then(|other| self.micros().map(|micros| micros.add(other)));
     }
 
@@ -38,7 +38,7 @@ impl Times {
 
     fn micros(&mut self) -> Option<&mut Histogram<u64>> {
         if self.0.is_none() {
-            self.0 = Histogram::new(2).ok().map(Box::new);
+            self.0 = Histogram::new(DIGITS).ok().map(Box::new);
         }
         self.0.as_deref_mut()
     }

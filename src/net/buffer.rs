@@ -3,7 +3,8 @@
 //! Nobody queues for room. A stream that holds nothing may always take one read, so it cannot be starved by
 //! others; a stream that holds something reads on only while there is room, and otherwise leaves its sender waiting.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 static LIMIT: AtomicUsize = AtomicUsize::new(256 << 20);
 static TOTALS: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];

@@ -1,8 +1,10 @@
 //! Programs that tarpit starts. Neither they nor anything that they start outlives it.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::process::Stdio;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -12,6 +14,20 @@ use tokio::net::UnixStream;
 use tokio::process::Command;
 
 use super::{descriptors, supervisor};
+
+static IGNORED_HANGUPS: OnceLock<bool> = OnceLock::new();
+
+/// To be called before tarpit listens for SIGHUP, so that its programs stay under any `nohup`.
+pub fn remember_nohup() {
+    IGNORED_HANGUPS.get_or_init(|| {
+        // SAFETY: all zeros are a valid `sigaction`, and without a new action the call only reads the present one.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGHUP, std::ptr::null(), &raw mut action) == 0
+                && action.sa_sigaction == libc::SIG_IGN
+        }
+    });
+}
 
 /// A program, with all that it starts. Dropping this kills them.
 pub struct Child {
@@ -49,10 +65,16 @@ impl Child {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let number = theirs.as_raw_fd();
         descriptors::restore_limit_for(command);
-        // SAFETY: the closure makes one system call and does not allocate, so it may run between fork and exec.
+        let ignores_hangups = IGNORED_HANGUPS.get() == Some(&true);
+        // SAFETY: the closure only makes system calls and does not allocate, so it may run between fork and exec.
         // `theirs` stays open until after the fork.
         unsafe {
-            command.pre_exec(move || Ok(fcntl_setfd(std::os::fd::BorrowedFd::borrow_raw(number), FdFlags::empty())?))
+            command.pre_exec(move || {
+                if ignores_hangups {
+                    libc::signal(libc::SIGHUP, libc::SIG_IGN);
+                }
+                Ok(fcntl_setfd(std::os::fd::BorrowedFd::borrow_raw(number), FdFlags::empty())?)
+            })
         };
         command.env(supervisor::CHANNEL, number.to_string()).spawn()?;
         drop(theirs);

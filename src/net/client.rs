@@ -15,7 +15,8 @@ use http::header::HOST;
 use http::{HeaderValue, Request, StatusCode};
 use http_body_util::Full;
 use hyper::body::{Body, Frame, Incoming};
-use hyper::client::conn::http1::{self, SendRequest};
+use hyper::client::conn::http1;
+use hyper::client::conn::http1::SendRequest;
 use hyper_util::rt::TokioIo;
 
 use super::tls::UpstreamTls;
@@ -34,7 +35,7 @@ pub struct Client {
 }
 
 #[derive(Debug)]
-pub enum Failure {
+pub enum ClientError {
     /// This machine ran out of ports, which says nothing about the service.
     NoPorts,
     Other(String),
@@ -62,11 +63,11 @@ impl Client {
         Client { dialer: Dialer::new(endpoint, Default::default()), tls, host, idle: RefCell::default() }
     }
 
-    pub async fn get(&self, path: &str) -> Result<Reply<'_>, Failure> {
+    pub async fn get(&self, path: &str) -> Result<Reply<'_>, ClientError> {
         self.send(Request::get(path).body(Bytes::new()).map_err(other)?).await
     }
 
-    pub async fn send(&self, mut request: Request<Bytes>) -> Result<Reply<'_>, Failure> {
+    pub async fn send(&self, mut request: Request<Bytes>) -> Result<Reply<'_>, ClientError> {
         if let Some(host) = &self.host {
             request.headers_mut().entry(HOST).or_insert_with(|| host.clone());
         }
@@ -96,9 +97,9 @@ impl Client {
         }
     }
 
-    async fn connect(&self) -> Result<Box<Connection>, Failure> {
+    async fn connect(&self) -> Result<Box<Connection>, ClientError> {
         let socket = self.dialer.connect(None).await.map_err(|error| match error {
-            DialError::Connect(error) if error.kind() == io::ErrorKind::AddrNotAvailable => Failure::NoPorts,
+            DialError::Connect(error) if error.kind() == io::ErrorKind::AddrNotAvailable => ClientError::NoPorts,
             DialError::Connect(error) => other(error),
             error => other(error),
         })?;
@@ -119,7 +120,7 @@ impl Connection {
 
 impl Reply<'_> {
     /// The next bytes of the body, or `None` at its end.
-    pub async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
+    pub async fn next(&mut self) -> Result<Option<Bytes>, ClientError> {
         while !self.body.is_end_stream() {
             let frame = poll_fn(|cx| match Pin::new(&mut self.body).poll_frame(cx) {
                 Poll::Pending => {
@@ -139,7 +140,7 @@ impl Reply<'_> {
     }
 
     /// The whole body.
-    pub async fn collect(&mut self) -> Result<Vec<u8>, Failure> {
+    pub async fn collect(&mut self) -> Result<Vec<u8>, ClientError> {
         let mut body = Vec::new();
         while let Some(data) = self.next().await? {
             body.extend(data);
@@ -151,21 +152,21 @@ impl Reply<'_> {
     }
 
     /// Reads the body to its end, and returns the status.
-    pub async fn finish(mut self) -> Result<StatusCode, Failure> {
+    pub async fn finish(mut self) -> Result<StatusCode, ClientError> {
         while self.next().await?.is_some() {}
         Ok(self.status)
     }
 }
 
-fn other(error: impl std::fmt::Display) -> Failure {
-    Failure::Other(error.to_string())
+fn other(error: impl std::fmt::Display) -> ClientError {
+    ClientError::Other(error.to_string())
 }
 
-impl std::fmt::Display for Failure {
+impl std::fmt::Display for ClientError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
-            Failure::NoPorts => "this machine has no free port left",
-            Failure::Other(cause) => cause,
+            ClientError::NoPorts => "this machine has no free port left",
+            ClientError::Other(cause) => cause,
         })
     }
 }

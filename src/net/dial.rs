@@ -19,9 +19,9 @@ const DNS_LIFETIME: Duration = Duration::from_secs(1);
 /// The head start of each address over the next (RFC 8305).
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
-type Answer = Result<Vec<SocketAddr>, String>;
+type Resolution = Result<Vec<SocketAddr>, String>;
 
-type LookUp = watch::Receiver<Option<(Instant, Answer)>>;
+type LookUp = watch::Receiver<Option<(Instant, Resolution)>>;
 
 pub struct Dialer {
     endpoint: Endpoint,
@@ -64,7 +64,7 @@ impl Dialer {
         }
     }
 
-    async fn addresses(&self) -> Answer {
+    async fn addresses(&self) -> Resolution {
         if let Ok(ip) = self.endpoint.host.parse::<IpAddr>() {
             return Ok(vec![SocketAddr::new(ip, self.endpoint.port)]);
         }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use socket2::Socket;
 
-use super::buffer::{self, Reservation};
-use super::{Instant, sys};
+use super::buffer::Reservation;
+use super::{Instant, buffer, sys};
 
 /// That of a jumbo frame. Loopback's own segments are larger than a narrow window, so its sender would stall.
 pub(super) const MAX_SEGMENT: u32 = 8_960;

@@ -1,8 +1,8 @@
 //! A listening port, which can also refuse or ignore connects while staying ours.
 
-use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::{fmt, io};
 
 use socket2::Domain;
 use tokio::io::Interest;
@@ -48,10 +48,22 @@ fn bind(address: SocketAddr) -> io::Result<socket2::Socket> {
     Ok(socket)
 }
 
-pub fn bind_error(address: SocketAddr, error: &io::Error) -> String {
-    match error.kind() {
-        io::ErrorKind::AddrInUse => format!("cannot listen on {address}: port {} is already in use", address.port()),
-        _ => format!("cannot listen on {address}: {error}"),
+#[derive(Debug)]
+pub struct BindError(pub SocketAddr, pub io::Error);
+
+impl BindError {
+    pub fn is_taken(&self) -> bool {
+        self.1.kind() == io::ErrorKind::AddrInUse
+    }
+}
+
+impl fmt::Display for BindError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let BindError(address, error) = self;
+        match self.is_taken() {
+            true => write!(f, "cannot listen on {address}: port {} is already in use", address.port()),
+            false => write!(f, "cannot listen on {address}: {error}"),
+        }
     }
 }
 
@@ -63,7 +75,7 @@ pub enum Mode {
     Ignore,
 }
 
-pub struct Listener {
+pub struct Acceptor {
     address: SocketAddr,
     state: State,
     /// Where our own connection came from. It is not a caller.
@@ -97,10 +109,10 @@ impl Accepted {
     }
 }
 
-impl Listener {
-    pub fn new(port: Port) -> io::Result<Listener> {
+impl Acceptor {
+    pub fn new(port: Port) -> io::Result<Acceptor> {
         let state = State::Accepting(sys::register(port.socket, Interest::READABLE)?);
-        Ok(Listener { address: port.address, state, plug_address: None, _rationed: port.descriptor })
+        Ok(Acceptor { address: port.address, state, plug_address: None, _rationed: port.descriptor })
     }
 
     /// Never resolves while connects are refused or ignored.

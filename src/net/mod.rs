@@ -20,11 +20,11 @@ pub mod timer;
 pub mod tls;
 
 pub use address::{Endpoint, from_here, listen_address, overlap, reaches};
-pub use child::Child;
+pub use child::{Child, remember_nohup};
 pub use dial::{DialError, Dialer};
-pub use listener::{Accepted, Listener, Mode, Port, bind_error};
+pub use listener::{Accepted, Acceptor, BindError, Mode, Port};
 pub use socket::{End, Socket};
 pub use splice::Spliced;
-pub use sys::{CAN_BLACKHOLE, Phase, can_drop_packets, cores_online, sockets_toward};
+pub use sys::{CAN_BLACKHOLE, SocketState, can_drop_packets, cores_online, sockets_toward};
 /// Follows tokio's clock, so that logic can be tested on paused time.
 pub use tokio::time::Instant;

@@ -11,7 +11,8 @@ use std::task::{Context, Poll};
 use tokio::io::ReadBuf;
 use tokio::sync::{AcquireError, Semaphore, SemaphorePermit};
 
-use super::buffer::{self, Charge};
+use super::buffer;
+use super::buffer::Charge;
 
 const MAX: usize = 1 << 20;
 const WITHOUT_A_TURN: usize = 32 << 10;

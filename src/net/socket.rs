@@ -1,9 +1,9 @@
 //! One end of a connection, plain or TLS. Clones share it, so that a fault can reach what hyper is reading from.
 
 use std::cell::{Cell, OnceCell, RefCell};
-
 use std::future::poll_fn;
-use std::io::{self, IoSlice};
+use std::io;
+use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::pin::Pin;
@@ -16,10 +16,10 @@ use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-use super::Spliced;
 use super::read_ahead::ReadAhead;
-use super::sys::{self, PeerSocket};
+use super::sys::PeerSocket;
 use super::tcp::Tcp;
+use super::{Spliced, sys};
 
 const READ_AHEAD_STEP: usize = 16 << 10;
 /// How long a closing connection waits for a silent peer to close too.

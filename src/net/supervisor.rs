@@ -5,14 +5,17 @@
 //! zero, and later the program's exit status.
 
 use std::ffi::OsString;
-use std::io::{self, Read, Write};
+use std::io;
+use std::io::{Read, Write};
 use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Command, ExitCode};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
+use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpgrp, kill_process, wait};
 
 use super::sys;
 
@@ -22,6 +25,11 @@ pub const COMMAND: &str = "__supervise";
 pub(super) const CHANNEL: &str = "TARPIT_SUPERVISOR_CHANNEL";
 /// Between SIGTERM and SIGKILL, once tarpit is gone.
 const GRACE: Duration = Duration::from_secs(3);
+
+/// The last signal that reached the whole process group, as Ctrl-C at a terminal does.
+static SENT_TO_GROUP: AtomicI32 = AtomicI32::new(0);
+/// The members of a group get its signal one after another.
+const DELIVERY_TIME: Duration = Duration::from_millis(10);
 
 pub fn supervise(mut words: impl Iterator<Item = OsString>) -> io::Result<ExitCode> {
     let number = std::env::var(CHANNEL).ok().and_then(|number| number.parse().ok()).filter(|number| *number > 2);
@@ -50,20 +58,27 @@ pub fn supervise(mut words: impl Iterator<Item = OsString>) -> io::Result<ExitCo
 
 /// A signal that is caught has its usual effect again in the program. One that was ignored stays so, as under `nohup`.
 fn outlive_signals_to_the_group() {
-    extern "C" fn do_nothing(_: libc::c_int) {}
+    extern "C" fn note(signal: libc::c_int) {
+        SENT_TO_GROUP.store(signal, Relaxed);
+    }
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT] {
-        // SAFETY: the handler does nothing, so it may run at any moment.
+        // SAFETY: the handler only stores to an atomic, so it may run at any moment.
         unsafe {
             if libc::signal(signal, libc::SIG_IGN) != libc::SIG_IGN {
-                libc::signal(signal, do_nothing as *const () as libc::sighandler_t);
+                libc::signal(signal, note as *const () as libc::sighandler_t);
             }
         }
     }
 }
 
 fn pass_on_signals(mut channel: UnixStream, program: Pid) {
-    let signal_all = |signal| {
-        let all = if cfg!(target_os = "linux") { sys::descendants() } else { vec![program] };
+    let signal_all = |signal: Signal| {
+        std::thread::sleep(if signal == Signal::INT { DELIVERY_TIME } else { Duration::ZERO });
+        let mut all = if cfg!(target_os = "linux") { sys::descendants() } else { vec![program] };
+        if SENT_TO_GROUP.swap(0, Relaxed) == signal.as_raw() {
+            // A second signal would cut a program's cleanup short.
+            all.retain(|process| getpgid(Some(*process)) != Ok(getpgrp()));
+        }
         all.into_iter().for_each(|process| _ = kill_process(process, signal));
     };
     let mut number = [0];

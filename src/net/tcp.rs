@@ -1,7 +1,8 @@
 //! A non-blocking TCP connection that is used through shared references.
 
 use std::cell::{Cell, RefCell};
-use std::io::{self, IoSlice};
+use std::io;
+use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
@@ -14,8 +15,8 @@ use tokio::io::{Interest, ReadBuf};
 
 use super::descriptors::{Account, Descriptor};
 use super::intake::{Intake, MAX_SEGMENT};
-use super::sys::{self, PeerSocket};
-use super::{Instant, Spliced};
+use super::sys::PeerSocket;
+use super::{Instant, Spliced, sys};
 
 /// Copying this much costs less than a vectored write does.
 const JOIN_UP_TO: usize = 2 << 10;
@@ -28,7 +29,7 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// The most that Linux allows. A probe is to draw a reset, not to give up on a slow network.
 const MAX_PROBES: u32 = 127;
 
-pub(super) struct Tcp {
+pub struct Tcp {
     fd: AsyncFd<socket2::Socket>,
     /// From its first large read.
     intake: RefCell<Option<Box<Intake>>>,

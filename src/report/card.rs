@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
+use super::table;
 use super::terminal::paragraph;
-use super::{Unit, table};
+use crate::analysis::Unit;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Question {

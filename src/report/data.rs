@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::{Key, Subject, Unit};
-
-/// A measure without samples is absent.
-pub type Figures = BTreeMap<Key, f64>;
+use crate::analysis::finding::Finding;
+use crate::analysis::{Figures, PhaseFigures, Subject, Unit};
 
 pub struct Report {
     pub name: String,
@@ -36,7 +34,7 @@ pub enum Status {
 
 pub struct Variant {
     pub name: String,
-    pub phases: Vec<Phase>,
+    pub phases: Vec<PhaseFigures>,
     pub whole_run: Figures,
     /// Each name under its subject, in the order of the file.
     pub subjects: Vec<(Subject, String)>,
@@ -44,34 +42,6 @@ pub struct Variant {
     pub times: Vec<f64>,
     pub series: Vec<Series>,
     pub findings: Vec<Finding>,
-}
-
-/// Something that the measurements show.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Finding {
-    pub kind: String,
-    /// The name of a proxy, a service or a load.
-    pub subject: String,
-    pub text: String,
-    /// The figures that it rests on.
-    pub evidence: BTreeMap<String, f64>,
-}
-
-impl Finding {
-    pub fn new(kind: &str, subject: &str, text: String, evidence: &[(impl ToString, f64)]) -> Finding {
-        let evidence = evidence.iter().map(|(name, value)| (name.to_string(), (value * 1e4).round() / 1e4)).collect();
-        Finding { kind: kind.to_owned(), subject: subject.to_owned(), text, evidence }
-    }
-}
-
-pub struct Phase {
-    pub name: String,
-    pub start: f64,
-    pub end: f64,
-    /// Its rules, described.
-    pub faults: Vec<String>,
-    pub guards: Vec<String>,
-    pub figures: Figures,
 }
 
 #[derive(Serialize)]
@@ -107,12 +77,6 @@ pub struct Check {
 impl Variant {
     pub fn names(&self, subject: Subject) -> impl Iterator<Item = &str> {
         self.subjects.iter().filter(move |(of, _)| *of == subject).map(|(_, name)| name.as_str())
-    }
-}
-
-impl Phase {
-    pub fn figure(&self, subject: Subject, name: &str, measure: &'static str) -> Option<f64> {
-        self.figures.get(&subject.key(name, measure)).copied()
     }
 }
 

@@ -2,7 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Finding, Report, Status, Subject, Unit};
+use super::{Report, Status};
+use crate::analysis::finding::Finding;
+use crate::analysis::{Subject, Unit};
 
 pub fn json(report: &Report) -> String {
     let rows = |subject: Subject| {

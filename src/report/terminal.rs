@@ -1,7 +1,9 @@
 //! An experiment's report for a terminal or a log.
 
 use super::table::table;
-use super::{Finding, Report, Status, Subject, Unit};
+use super::{Report, Status};
+use crate::analysis::finding::Finding;
+use crate::analysis::{Subject, Unit};
 
 /// The figures that tell the story, for each kind of thing that has any.
 pub(super) fn tables(report: &Report) -> Vec<(Subject, Vec<Vec<String>>)> {

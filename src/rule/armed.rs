@@ -4,27 +4,27 @@ use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use jiff::Timestamp;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
 use super::index::Index;
-use super::matcher::Verdict;
-use super::schedule::{Timetable, Window};
-use super::{Rule, Statuses, Traffic, stable_hash};
-use crate::fault::{Fault, Firing, Lane, Outage, Stage, Step, Switch};
+use super::timetable::{Timetable, Window};
+use crate::fault::{FaultChain, Firing, RuleState};
 use crate::grpc::is_grpc;
 use crate::metrics::Metrics;
 use crate::net::Instant;
-use crate::pool::{Pool, PoolSize};
-use crate::syntax::unknown;
+use crate::pool::Pool;
+use crate::spec::yaml::unknown;
+use crate::spec::{Fault, Outage, PoolSize, Rule, Stage, Statuses, Step, Traffic, Verdict, stable_hash};
 
 /// A rule with its clock and counters, which all workers share.
 pub struct Armed {
     pub rule: Rule,
-    pub switch: Arc<Switch>,
+    pub state: Arc<RuleState>,
     /// From the seed, the proxy and the rule's name. With n, it decides the nth match.
     key: u64,
     matched: AtomicU64,
@@ -37,7 +37,7 @@ impl Armed {
     pub fn new(rule: Rule, proxy: &str, seed: u64, metrics: &Metrics) -> Armed {
         let meter = metrics.rule(proxy, &rule.name, rule.fault.kind);
         Armed {
-            switch: Arc::new(Switch::new(rule.name.clone(), meter, rule.max_active, &rule.fault.step)),
+            state: Arc::new(RuleState::new(rule.name.clone(), meter, rule.max_active, &rule.fault.step)),
             key: key(&rule, proxy, seed),
             shared_limit: rule
                 .max_active
@@ -53,7 +53,7 @@ impl Armed {
     pub fn revived(&self) -> Armed {
         Armed {
             rule: self.rule.clone(),
-            switch: Arc::new(self.switch.successor(&self.rule.fault.step)),
+            state: Arc::new(self.state.successor(&self.rule.fault.step)),
             key: self.key,
             matched: self.matched.load(Relaxed).into(),
             timetable: self.timetable.clone(),
@@ -63,7 +63,7 @@ impl Armed {
 
     pub fn matched(&self) -> u64 {
         // An outage has no matches of its own to count.
-        self.matched.load(Relaxed).max(self.switch.fired())
+        self.matched.load(Relaxed).max(self.state.fired())
     }
 
     pub fn since(&self) -> Instant {
@@ -81,7 +81,7 @@ impl Armed {
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(self.key.wrapping_add(n));
         let mut chance = chance.unwrap_or(1.0).min(asked.as_ref().map_or(1.0, |(_, chance)| *chance));
         // A ramp makes a delay longer, and any other fault more frequent.
-        if let Some(ramp) = window.ramp.filter(|_| !matches!(fault.step, Step::Shift(_))) {
+        if let Some(ramp) = window.ramp.filter(|_| !matches!(fault.step, Step::Delay(_))) {
             chance *= ramp.strength(now);
         }
         let fires = rng.random::<f64>() < chance
@@ -89,7 +89,7 @@ impl Armed {
             && first.is_none_or(|first| n <= first);
         fires.then(|| {
             let fault = asked.map_or_else(|| fault.clone(), |(step, _)| Arc::new(Fault { step, ..**fault }));
-            Firing::new(fault, self.switch.clone(), order, rng, window.ramp, window.closes)
+            Firing::new(fault, self.state.clone(), order, rng, window.ramp, window.closes)
         })
     }
 }
@@ -101,8 +101,8 @@ fn key(rule: &Rule, proxy: &str, seed: u64) -> u64 {
 /// The faults drawn for an HTTP exchange.
 #[derive(Default)]
 pub struct Plan {
-    pub request: Lane,
-    response: Lane,
+    pub request: FaultChain,
+    response: FaultChain,
     /// Rules that match only if the answer has a certain status.
     undecided: Vec<(Arc<Armed>, usize, Box<Statuses>)>,
 }
@@ -111,7 +111,7 @@ impl Plan {
     pub fn is_empty(&self) -> bool {
         self.request.is_clear() && self.response.is_clear() && self.undecided.is_empty()
     }
-    pub fn response(&mut self, status: u16) -> Lane {
+    pub fn response(&mut self, status: u16) -> FaultChain {
         for (armed, order, _) in self.undecided.drain(..).filter(|(.., statuses)| statuses.contains(status)) {
             let now = Instant::now();
             let firing = armed.timetable.window(now).and_then(|window| armed.draw(order, window, now, None));
@@ -121,8 +121,8 @@ impl Plan {
     }
 }
 
-/// Which rules have had their one draw for a TCP connection: the switch of each, and the window in which it did.
-pub type Drawn = Vec<(Arc<Switch>, u64)>;
+/// Which rules have had their one draw for a TCP connection: the state of each, and the window in which it did.
+pub type Drawn = Vec<(Arc<RuleState>, u64)>;
 
 /// A proxy's rules, in order.
 #[derive(Default)]
@@ -180,10 +180,10 @@ impl RuleSet {
         self.all.iter().find(|armed| &*armed.rule.name == name).ok_or_else(|| unknown("rule", name, names))
     }
 
-    pub fn for_accept(&self, traffic: &Traffic, now: Instant) -> Lane {
-        let mut lane = Lane::default();
-        self.draw_each(&self.at_accept, traffic, now, |_, _| true).for_each(|firing| lane.add(firing, false));
-        lane
+    pub fn for_accept(&self, traffic: &Traffic, now: Instant) -> FaultChain {
+        let mut chain = FaultChain::default();
+        self.draw_each(&self.at_accept, traffic, now, |_, _| true).for_each(|firing| chain.add(firing, false));
+        chain
     }
 
     /// Response faults draw here too, so that a rule's nth match does not depend on what other rules do.
@@ -216,20 +216,20 @@ impl RuleSet {
                 }
                 (_, None) => armed.draw(order, window, now, None),
             };
-            let lane =
+            let chain =
                 if armed.rule.fault.point.stage == Stage::Request { &mut plan.request } else { &mut plan.response };
-            firing.into_iter().for_each(|firing| lane.add(firing, false));
+            firing.into_iter().for_each(|firing| chain.add(firing, false));
         }
         plan
     }
 
     /// Draws the rules that have been armed since this connection last asked.
     pub fn for_connection(&self, traffic: &Traffic, now: Instant, drawn: &mut Drawn) -> Vec<Firing> {
-        let before: HashMap<_, _> = drawn.iter().map(|(switch, window)| (Arc::as_ptr(switch), *window)).collect();
+        let before: HashMap<_, _> = drawn.iter().map(|(state, window)| (Arc::as_ptr(state), *window)).collect();
         let _kept_alive_while_compared = std::mem::take(drawn);
         let is_new = |armed: &Armed, window: Window| {
-            drawn.push((armed.switch.clone(), window.number));
-            before.get(&Arc::as_ptr(&armed.switch)) != Some(&window.number)
+            drawn.push((armed.state.clone(), window.number));
+            before.get(&Arc::as_ptr(&armed.state)) != Some(&window.number)
         };
         self.draw_each(&self.in_exchange, traffic, now, is_new).collect()
     }
@@ -244,10 +244,10 @@ impl RuleSet {
     }
 
     /// The first outage that is armed now, and when that may next change.
-    pub fn outage(&self, now: Instant) -> (Option<(Outage, &Arc<Switch>)>, Option<Instant>) {
+    pub fn outage(&self, now: Instant) -> (Option<(Outage, &Arc<RuleState>)>, Option<Instant>) {
         let mut open = self.outages.iter().map(|&index| &self.all[index]).filter(|armed| armed.is_open(now));
         let current = open.find_map(|armed| match armed.rule.fault.step {
-            Step::Outage(outage) => Some((outage, &armed.switch)),
+            Step::Outage(outage) => Some((outage, &armed.state)),
             _ => None,
         });
         (current, self.next_change(&self.outages, now))

@@ -4,14 +4,12 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::IpAddr;
 
 use aho_corasick::AhoCorasick;
 use http::HeaderName;
 use regex::bytes::RegexSet;
 
-use super::matcher::{authority, host_forms};
-use super::{Matcher, Traffic};
+use crate::spec::{Clue, Field, Matcher, Traffic, authority, host_forms, octets};
 
 /// Fewer than this many are quicker to try one by one than to look up.
 const WORTH_FILING: usize = 4;
@@ -19,28 +17,6 @@ const WORTH_FILING: usize = 4;
 const REGEXES_PER_SET: usize = 200;
 /// Building one takes time that grows with the square of this.
 const PIECES_PER_FINDER: usize = 1_000;
-
-/// A part of the traffic.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Field {
-    Path,
-    Host,
-    Method,
-    Route,
-    /// Its address, byte by byte.
-    Client,
-    Header(HeaderName),
-    Query(String),
-}
-
-/// Something that a field must have for a condition to hold.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Clue {
-    Beginning(Vec<u8>),
-    /// Anywhere in it.
-    Piece(Vec<u8>),
-    Regex(String),
-}
 
 #[derive(Default)]
 pub struct Index {
@@ -131,13 +107,6 @@ impl Index {
     }
 }
 
-pub fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
-    }
-}
-
 impl Shelf {
     /// Matchers whose clues are too large to compile together are candidates for every text.
     fn new(matchers: &[(usize, &[Clue])]) -> Shelf {
@@ -208,7 +177,9 @@ impl Shelf {
 fn every_matcher_that_matches_is_a_candidate() {
     use rand::prelude::*;
 
-    use crate::fault::{Protocol, Stage};
+    use crate::spec::yaml::parse_inline;
+    use crate::spec::{MatchContext, Protocol, Stage};
+
     let conditions = [
         &[
             "path: /a",
@@ -227,7 +198,7 @@ fn every_matcher_that_matches_is_a_candidate() {
         &["route: r", "grpc: a"],
         &["not: { path: /a }"],
     ];
-    let context = super::MatchContext { protocol: Protocol::Http, stage: Stage::Request, routes: None };
+    let context = MatchContext { protocol: Protocol::Http, stage: Stage::Request, routes: None };
     let (mut rng, mut matches) = (rand::rngs::Xoshiro256PlusPlus::seed_from_u64(1), 0);
     for size in [3, 10, 30, 100, 100, 100] {
         let mut matcher = || {
@@ -235,7 +206,7 @@ fn every_matcher_that_matches_is_a_candidate() {
                 .iter()
                 .filter_map(|kind| kind.choose(&mut rng).copied().filter(|_| rng.random_bool(0.2)))
                 .collect();
-            Matcher::read(&crate::syntax::parse_inline("", &keys.join(", ")).unwrap(), context).unwrap()
+            Matcher::read(&parse_inline("", &keys.join(", ")).unwrap(), context).unwrap()
         };
         let matchers: Vec<_> = (0..size).map(|_| matcher()).collect();
         let index = Index::new(matchers.iter().enumerate());

@@ -3,12 +3,14 @@ use std::time::Duration;
 use http::Request;
 use tokio::time::advance;
 
-use super::*;
+use super::armed::{Plan, RuleSet};
 use crate::metrics::Metrics;
 use crate::net::Instant;
-use crate::syntax::parse_inline;
+use crate::spec::Protocol::{Http, Tcp};
+use crate::spec::yaml::{ConfigError, parse_inline};
+use crate::spec::{MatchContext, Protocol, Rule, Stage, Traffic};
 
-fn read(protocol: Protocol, rules: &[&str]) -> Result<Vec<Rule>, Mistake> {
+fn read(protocol: Protocol, rules: &[&str]) -> Result<Vec<Rule>, ConfigError> {
     let nodes: Result<Vec<_>, _> = rules.iter().map(|rule| parse_inline("--rule", rule)).collect();
     Rule::read_all(&nodes?, MatchContext { protocol, stage: Stage::Request, routes: Some(&["search".into()]) })
 }
@@ -129,7 +131,6 @@ fn a_description_keeps_secrets() {
 
 #[test]
 fn senseless_rules_are_refused_with_the_mend() {
-    use Protocol::{Http, Tcp};
     for (protocol, rule, mend) in [
         (Http, "dealy: 1s", "did you mean `delay`"),
         (Http, "delay:1s", "write `delay: 1s`"),
@@ -165,7 +166,7 @@ fn senseless_rules_are_refused_with_the_mend() {
         (Tcp, "reset: { scope: connection }", "raw TCP"),
         (Tcp, "hang: request, match: { method: GET }", "only on `client`"),
     ] {
-        let mistake = read(protocol, &[rule]).err().unwrap_or_else(|| panic!("accepted: {rule}")).to_string();
-        assert!(mistake.contains(mend), "{mistake}");
+        let error = read(protocol, &[rule]).err().unwrap_or_else(|| panic!("accepted: {rule}")).to_string();
+        assert!(error.contains(mend), "{error}");
     }
 }

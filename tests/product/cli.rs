@@ -193,3 +193,13 @@ fn a_deleted_key_gets_a_new_certificate() {
     fs::remove_file(state.path().join("ca-key.pem")).unwrap();
     assert!(certificate() != first);
 }
+
+#[test]
+fn a_command_stays_under_nohup_and_gets_a_signal_to_the_group_once() {
+    use std::os::unix::process::CommandExt;
+
+    let script = "trap 'echo interrupted' INT; kill -HUP 0; kill -INT 0; for _ in 1 2 3; do sleep 0.1; done; echo done";
+    let mut command = std::process::Command::new("nohup");
+    command.args([env!("CARGO_BIN_EXE_tarpit"), "run", "--admin", "0", "--", "sh", "-c", script]).process_group(0);
+    assert!(run_to_end(&mut command).1.starts_with("interrupted\ndone\n"));
+}

@@ -116,3 +116,22 @@ fn nothing_that_a_command_started_outlives_tarpit() {
         eventually("the worker has ended", || !std::path::Path::new(&worker).exists());
     }
 }
+
+#[test]
+fn a_prompt_half_close_keeps_an_answer_that_has_begun() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::with_file(
+        &format!("proxies: {{ p: {{ listen: 0, upstream: '{}', guards: [{{ timeout: 9s }}] }} }}", origin.address),
+        &[],
+    );
+    let mut caller = tarpit.connect();
+    caller.send("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n");
+    let mut server = origin.accept();
+    server.head();
+    server.send("HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nab");
+    caller.head();
+    caller.send("hi").half_close();
+    server.expect("hi").send("cd");
+    assert_eq!(caller.rest().0, b"abcd");
+    tarpit.wait_for("requests_total outcome=forwarded", 1);
+}

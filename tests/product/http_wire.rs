@@ -340,6 +340,15 @@ fn a_target_that_hyper_cannot_carry_arrives_escaped_and_a_body_is_left_alone() {
 }
 
 #[test]
+fn a_target_is_still_escaped_after_a_body_that_nobody_wanted() {
+    let tarpit = Tarpit::http(&Origin::http(), &["respond: 503, match: { method: POST }"]);
+    let mut caller = tarpit.connect();
+    assert_eq!(caller.post("/", b"hi").message().word(), "503");
+    assert!(caller.is_silent());
+    assert_eq!(caller.get("/?q=a:>3").word(), "200");
+}
+
+#[test]
 fn an_answer_passes_without_its_invalid_header_lines() {
     let origin = Origin::manual();
     let tarpit = Tarpit::http(&origin, &[]);

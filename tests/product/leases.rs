@@ -15,6 +15,10 @@ fn a_put_on_a_files_proxy_ends_with_its_lease_and_with_clear() {
     assert_eq!(tarpit.call("PUT", "/api/proxies/p?lease=100ms", &body).0, 200);
     eventually("the file's proxy is back", || statuses() == ["418", "200"]);
 
+    let as_tcp = json!({ "listen": 0, "upstream": format!("tcp://{}", other.address) }).to_string();
+    assert_eq!(tarpit.call("PUT", "/api/proxies/p?lease=100ms", &as_tcp).0, 200);
+    eventually("it is back from another protocol too", || statuses() == ["418", "200"]);
+
     assert_eq!(tarpit.call("PUT", "/api/proxies/p?lease=forever", &body).0, 200);
     assert_eq!(tarpit.steer(&["clear"]).0, 0);
     assert_eq!(statuses(), ["200", "200"]);

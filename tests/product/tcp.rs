@@ -208,3 +208,40 @@ fn idle_connections_draw_when_a_rule_is_armed_or_its_time_comes() {
         assert!(old.iter_mut().all(|caller| caller.send("b").is_silent()));
     }
 }
+
+#[test]
+fn a_pause_within_a_message_loses_no_fault_and_an_old_deadline_resets_nothing() {
+    let origin = Origin::manual();
+    let rule = "{ delay: { by: 50ms, at: response }, per: turn, first: 1 }";
+    let keys = format!("listen: 0, upstream: 'tcp://{}', guards: [{{ timeout: 1s }}]", origin.address);
+    let tarpit = Tarpit::with_file(&format!("proxies: {{ p: {{ {keys}, rules: [{rule}] }} }}"), &[]);
+    let (mut caller, mut server) = (tarpit.connect(), origin.accept());
+    caller.send("a");
+    std::thread::sleep(ms(150));
+    caller.send("b");
+    server.expect("ab").send("c");
+    caller.expect("c").send("needs no reply");
+    assert_eq!(tarpit.metric("faults_total"), 1.0);
+
+    tarpit.steer(&["inject", "p", "delay: { by: 20ms, at: response }"]);
+    std::thread::sleep(ms(1_200));
+    server.send("news");
+    caller.expect("news");
+}
+
+#[test]
+fn a_rule_that_is_armed_during_a_bulk_transfer_takes_effect_and_loses_no_byte() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::tcp(&origin, &[]);
+    let (mut caller, mut server, data) = (tarpit.connect(), origin.accept(), pattern(48 << 20));
+    let sent = data.clone();
+    let sender = std::thread::spawn(move || _ = server.send(sent));
+    let mut received = caller.take(8 << 20);
+    tarpit.set_rules(&["hang: { at: response, bytes: 1MiB }"]);
+    let reader = std::thread::spawn(move || caller.rest().0);
+    tarpit.wait_for("faults_active", 1);
+    assert!(!reader.is_finished() && !sender.is_finished());
+    tarpit.set_rules(&[]);
+    received.extend(reader.join().unwrap());
+    assert!(received == data);
+}

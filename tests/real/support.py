@@ -187,11 +187,17 @@ class Tarpit(Process):
         finally:
             connection.close()
 
-    def metric(self, name, **labels):
-        """The sum of the samples of `tarpit_NAME` that have these labels."""
+    def samples(self, name, **labels):
+        """The values of the series of `tarpit_NAME` that have these labels."""
         wanted = {(key, str(value)) for key, value in labels.items()}
         samples = re.findall(rf"^tarpit_{name}(?:{{(.*)}})? (\S+)$", self.scrape(), re.MULTILINE)
-        return sum(float(value) for found, value in samples if wanted <= set(re.findall(r'(\w+)="([^"]*)"', found)))
+        return [float(value) for found, value in samples if wanted <= set(re.findall(r'(\w+)="([^"]*)"', found))]
+
+    def metric(self, name, **labels):
+        """Their sum. There must be at least one."""
+        samples = self.samples(name, **labels)
+        assert samples, f"no series matches {name}{labels}"
+        return sum(samples)
 
     def expect(self, name, value, **labels):
         """Waits for a metric to equal a value: a caller can have its answer before the exchange is counted."""
@@ -200,7 +206,7 @@ class Tarpit(Process):
             samples = re.findall(rf"^tarpit_{name}\b.*", self.scrape(), re.MULTILINE)
             return f"{name}{labels} to be {value}, among {samples}"
 
-        wait_for(lambda: self.metric(name, **labels) == value, describe)
+        wait_for(lambda: (samples := self.samples(name, **labels)) and sum(samples) == value, describe)
 
     def load(self, text):
         """Replaces the rule file, and returns once it is in force."""

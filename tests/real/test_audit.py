@@ -1,11 +1,6 @@
-"""`tarpit audit` on real clients, with known settings and with their defaults.
-
-The table in docs/audit.md is checked as far as AUDIT_WAIT seconds reach.
-All of it takes AUDIT_WAIT=330, and 25 minutes.
-"""
+"""`tarpit audit` on real clients, with known settings and with their defaults."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -19,7 +14,9 @@ from support import ROOT, TARPIT, accepts, environment, free_ports, program, run
 
 GUIDE = (ROOT / "docs/audit.md").read_text()
 TIMERS = ["connect", "handshake", "write", "first_byte", "idle", "deadline"]
-LONG_WAIT = int(os.environ.get("AUDIT_WAIT", 12))
+# What "none" means in the guide's table of defaults.
+TABLE_WAIT = 330
+DEFAULT_CLIENTS = ["curl", "requests", "fetch", "HttpClient", "psql"]
 
 JAVA = """
 import java.net.URI;
@@ -239,24 +236,48 @@ def test_attempts_that_outlast_the_wait_are_a_lower_bound(tmp_path, nginx, clien
     assert re.search(r"^unavailable +retried +at least 2 ", card["text"], re.MULTILINE) and card["notes"]
 
 
-@pytest.fixture(scope="module")
+def seconds_held(upstream, rule, command):
+    """How long a command lasts under a rule. `None` if it outlasts the table's wait."""
+    words = [TARPIT, "run", "--admin", "off", "--listen", 0, "--upstream", upstream, "--rule", rule, "--", *command]
+    start = time.monotonic()
+    try:
+        subprocess.run([*map(str, words)], env=environment(), capture_output=True, timeout=TABLE_WAIT)
+    except subprocess.TimeoutExpired:
+        return None
+    return time.monotonic() - start
+
+
+@pytest.fixture(scope="module", autouse=True)
 def defaults(tmp_path_factory, nginx, postgres_port, clients):
-    def case(name):
-        # Only the table's finite values need the long wait.
-        wait = LONG_WAIT if name == "fetch" or "AUDIT_WAIT" in os.environ else 3
-        return (f"tcp://127.0.0.1:{postgres_port}" if name == "psql" else nginx.http, wait, clients[name]())
+    """Each client's card, and its time under each of the card's rules that stop a call.
 
-    cases = {name: case(name) for name in clients}
-    return cases, all_at_once(tmp_path_factory.mktemp("defaults"), cases)
+    An audit with the table's wait would take each probe in turn. Here they all wait at once, beside the other tests.
+    """
+    upstreams = {name: f"tcp://127.0.0.1:{postgres_port}" if name == "psql" else nginx.http for name in DEFAULT_CLIENTS}
+    cases = {name: (upstream, 3, clients[name]()) for name, upstream in upstreams.items()}
+    cards = {name: card.result() for name, card in all_at_once(tmp_path_factory.mktemp("defaults"), cases).items()}
+    with ThreadPoolExecutor(3 * len(cards)) as threads:
+        times = {}
+        for name, card in cards.items():
+            for probe in (probe for probe in card["probes"] if probe["name"] in ("connect", "first_byte", "idle")):
+                times[name, probe["name"]] = threads.submit(
+                    seconds_held, upstreams[name], probe["rule"], clients[name]()
+                )
+                time.sleep(0.5)
+        yield cards, times
 
 
-@pytest.mark.parametrize("name", ["curl", "requests", "fetch", "HttpClient", "psql"])
+@pytest.mark.parametrize("name", DEFAULT_CLIENTS)
 def test_the_table_of_defaults_is_true(defaults, name):
-    (_, wait, _), card = defaults[0][name], defaults[1][name].result()
-    *timers, attempts, truncated = re.search(rf"^\| [^|]*`{name}`[^|]*\| (.*) \|$", GUIDE, re.MULTILINE)[1].split(" | ")
-    for timer, cell in zip(["connect", "first_byte", "idle", "deadline"], timers, strict=True):
-        seconds = float("inf") if cell == "none" else float(cell.split()[0])
-        assert card[f"{timer}_ms"] == (approx(seconds * 1000, rel=0.1) if seconds < wait else None), card["text"]
+    card, times = defaults[0][name], defaults[1]
+    row = re.search(rf"^\| [^|]*`{name}`[^|]*\| (.*) \|$", GUIDE, re.MULTILINE)[1]
+    *timers, deadline, attempts, truncated = row.split(" | ")
+    for timer, cell in zip(["connect", "first_byte", "idle"], timers, strict=True):
+        # The command's own start is in the time too.
+        expected = None if cell == "none" else approx(float(cell.split()[0]) + 1, rel=0.05, abs=2)
+        assert times[name, timer].result() == expected, timer
+    # A deadline would have ended the wait for the first byte too.
+    assert deadline == "none" and card["deadline_ms"] is None
     assert (card["attempts"], card["accepts_truncated"]) == (int(attempts), truncated == "accepted")
 
 

@@ -8,25 +8,26 @@ use http::request::Parts;
 use http::{HeaderValue, StatusCode};
 use serde_json::{Value, json};
 
-use super::{Answer, Call, TEXT, empty, json, respond, text, wrong_method};
-use crate::proxy::{Engine, Leaseholder, OpenConnections, Refusal};
+use super::{ApiResponse, Call, TEXT, empty, json, respond, text, wrong_method};
+use crate::control::{ControlError, Engine, Leaseholder, OpenConnections};
+use crate::spec::ToxicError;
 
 const VERSION: &str = "2.12.0";
 const ROOTS: [&str; 4] = ["proxies", "populate", "reset", "version"];
 
 /// A status, and the cause in Toxiproxy's words, which its clients compare.
-struct Failure(StatusCode, String);
+struct ToxiproxyError(StatusCode, String);
 
-type Outcome = Result<Answer, Failure>;
+type Outcome = Result<ApiResponse, ToxiproxyError>;
 
 /// Toxiproxy's own defence against web pages.
-pub fn refuse_browser(head: &Parts) -> Option<Answer> {
+pub fn refuse_browser(head: &Parts) -> Option<ApiResponse> {
     let is_browser = head.headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"Mozilla/"));
     let is_ours = head.uri.path().split('/').nth(1).is_some_and(|root| ROOTS.contains(&root));
     (is_browser && is_ours).then(|| text(StatusCode::FORBIDDEN, "User agent not allowed"))
 }
 
-pub async fn answer(engine: &Engine, call: &Call) -> Answer {
+pub async fn answer(engine: &Engine, call: &Call) -> ApiResponse {
     let mut answer = route(engine, call)
         .await
         .unwrap_or_else(|failure| respond(failure.0, TEXT, format!("{}\n", failure.to_json())));
@@ -60,7 +61,7 @@ async fn route(engine: &Engine, call: &Call) -> Outcome {
                 .await
                 .into_iter()
                 .map(|status| Ok((status.name.clone(), proxies::describe(engine, status)?)));
-            json(ok, all.collect::<Result<Value, Failure>>()?)
+            json(ok, all.collect::<Result<Value, ToxiproxyError>>()?)
         }
         (["proxies"], "POST") => json(StatusCode::CREATED, proxies::create(engine, call, source).await?),
         (["proxies", name], "GET") => json(ok, proxies::get(engine, name).await?),
@@ -87,23 +88,26 @@ async fn route(engine: &Engine, call: &Call) -> Outcome {
 }
 
 /// Like Go, this ignores whatever follows the first value, and reads null as nothing.
-fn parse<T: serde::de::DeserializeOwned + Default>(body: &[u8]) -> Result<T, Failure> {
+fn parse<T: serde::de::DeserializeOwned + Default>(body: &[u8]) -> Result<T, ToxiproxyError> {
     match serde_json::Deserializer::from_slice(body).into_iter::<Option<T>>().next() {
         Some(Ok(value)) => Ok(value.unwrap_or_default()),
-        Some(Err(error)) => Err(Failure::bad(format!("bad request body: {error}"))),
-        None => Err(Failure::bad("bad request body: EOF")),
+        Some(Err(error)) => Err(ToxiproxyError::bad(format!("bad request body: {error}"))),
+        None => Err(ToxiproxyError::bad("bad request body: EOF")),
     }
 }
 
-impl From<String> for Failure {
-    fn from(cause: String) -> Failure {
-        Failure::bad(cause)
+impl From<ToxicError> for ToxiproxyError {
+    fn from(error: ToxicError) -> ToxiproxyError {
+        match error {
+            ToxicError::WrongType(cause) => ToxiproxyError::bad(format!("bad request body: {cause}")),
+            ToxicError::Invalid(cause) => ToxiproxyError::bad(cause),
+        }
     }
 }
 
-impl Failure {
-    fn bad(cause: impl Into<String>) -> Failure {
-        Failure(StatusCode::BAD_REQUEST, cause.into())
+impl ToxiproxyError {
+    fn bad(cause: impl Into<String>) -> ToxiproxyError {
+        ToxiproxyError(StatusCode::BAD_REQUEST, cause.into())
     }
 
     fn to_json(&self) -> Value {
@@ -111,14 +115,16 @@ impl Failure {
     }
 }
 
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Failure {
-        match refusal {
-            Refusal::NotFound(_) => Failure(StatusCode::NOT_FOUND, "proxy not found".into()),
-            Refusal::Invalid(cause) => Failure::bad(cause),
-            Refusal::Conflict(cause) => Failure(StatusCode::CONFLICT, cause),
-            Refusal::CannotListen(cause) | Refusal::Failed(cause) => Failure(StatusCode::INTERNAL_SERVER_ERROR, cause),
-            Refusal::Stopping => Failure(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
+impl From<ControlError> for ToxiproxyError {
+    fn from(error: ControlError) -> ToxiproxyError {
+        match error {
+            ControlError::NotFound(_) => ToxiproxyError(StatusCode::NOT_FOUND, "proxy not found".into()),
+            ControlError::Invalid(cause) => ToxiproxyError::bad(cause),
+            ControlError::Conflict(cause) => ToxiproxyError(StatusCode::CONFLICT, cause),
+            ControlError::CannotListen(_) | ControlError::Failed(_) => {
+                ToxiproxyError(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
+            }
+            ControlError::Stopping => ToxiproxyError(StatusCode::SERVICE_UNAVAILABLE, error.to_string()),
         }
     }
 }

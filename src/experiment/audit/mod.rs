@@ -2,6 +2,7 @@
 
 mod probes;
 mod reading;
+mod run;
 mod stage;
 
 use std::ffi::OsString;
@@ -11,13 +12,14 @@ use probes::{Plan, Shape};
 use stage::Stage;
 use tokio::sync::mpsc::Receiver;
 
-use crate::proxy::{Engine, Trace};
+use crate::control::Engine;
+use crate::relay::Trace;
 use crate::report::{Answer, Card, Probe, Question};
 
 const QUESTIONS_AFTER_TIMERS: [Question; 4] =
     [Question::Reset, Question::Unavailable, Question::LostReply, Question::Truncated];
 
-type Failure = Box<dyn std::error::Error>;
+type AuditError = Box<dyn std::error::Error>;
 
 pub struct Audit<'a> {
     pub engine: &'a Engine,
@@ -35,7 +37,7 @@ pub struct Audit<'a> {
 
 impl Audit<'_> {
     /// `traces` is the other end of the engine's tap.
-    pub async fn run(&self, traces: Receiver<Trace>) -> Result<Card, Failure> {
+    pub async fn run(&self, traces: Receiver<Trace>) -> Result<Card, AuditError> {
         let mut stage = Stage::open(self, traces).await?;
         let shape = Shape::of(&stage.run_healthy().await?, self.tls);
         let mut card = Card::default();
@@ -82,8 +84,8 @@ impl Audit<'_> {
         plan: Plan,
         card: &mut Card,
         fails_with_its_call: &mut bool,
-    ) -> Result<Probe, Failure> {
-        (self.on_probe)(plan.question, &plan.rule);
+    ) -> Result<Probe, AuditError> {
+        (self.on_probe)(plan.question, &plan.rule());
         let run = stage.run(&plan).await?;
         if plan.question == Question::Reset {
             *fails_with_its_call = run.status != Some(0);

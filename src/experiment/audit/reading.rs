@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::probes::{Plan, Shape};
-use super::stage::Run;
-use crate::metrics::Outcome;
+use super::run::Run;
+use crate::metrics::{Outcome, Record};
 use crate::net::Instant;
-use crate::proxy::{Event, Trace};
+use crate::relay::{Event, Trace};
 use crate::report::{Answer, Card, Probe, Question};
 
 /// A command that succeeds this soon after the answer's head was not waiting for its body.
@@ -80,7 +80,7 @@ pub fn read(run: &Run, plan: Plan, shape: &Shape, card: &Card) -> Probe {
     Probe {
         question,
         is_cut_off,
-        rule: Some(plan.rule),
+        rule: Some(plan.rule()),
         answer,
         attempts: count.max(usize::from(run.has_fired)),
         backoff: backoff.collect(),
@@ -105,10 +105,10 @@ fn exchanges(run: &Run, shape: &Shape, question: Question, first_byte: Option<Du
     for Trace { peer, at, event, .. } in &run.traces {
         match event {
             Event::Connected => drop(unused.insert(peer, *at)),
-            Event::Ended { traced, .. } if shape.is_other_call(traced, first.get_or_insert(traced)) => {
+            Event::Ended(record) if shape.is_other_call(record, first.get_or_insert(record)) => {
                 unused.remove(peer);
             }
-            Event::Ended { began, outcome, traced, .. } => {
+            Event::Ended(Record { began, outcome, stopped_at, .. }) => {
                 // A timer starts before its connection is made, unless that was made ahead of time.
                 let began = unused.remove(peer).filter(|connected| *began - *connected < AT_ONCE * 2).unwrap_or(*began);
                 // A deadline ends a stall when it ends any other wait, however late the stall began.
@@ -117,10 +117,8 @@ fn exchanges(run: &Run, shape: &Shape, question: Question, first_byte: Option<Du
                         (*at - began).abs_diff(time) < (*at - *stopped).abs_diff(time).min(time / 20)
                     })
                 };
-                let since = traced
-                    .stopped
-                    .filter(|stopped| question == Question::Idle && !is_deadline(stopped))
-                    .unwrap_or(began);
+                let since =
+                    stopped_at.filter(|stopped| question == Question::Idle && !is_deadline(stopped)).unwrap_or(began);
                 let timer = (*outcome == Outcome::Abandoned).then(|| *at - since);
                 attempts.push(Attempt { began, ended: Some(*at), timer, cut_short: None });
             }
@@ -144,9 +142,9 @@ fn connections(run: &Run, question: Question) -> Vec<Attempt> {
 
 /// The wait is the connection's longest silence. Under a drip there is none, so it runs from the request.
 fn connection(events: &[&Trace], question: Question) -> Attempt {
-    let is_broken = |trace: &&&Trace| trace.event.outcome() == Some(Outcome::Injected);
+    let is_abort = |trace: &&&Trace| trace.event.outcome() == Some(Outcome::Injected);
     let left = events.iter().find(|trace| matches!(trace.event, Event::Left)).map(|trace| trace.at);
-    let ended = left.or(events.iter().find(is_broken).map(|trace| trace.at));
+    let ended = left.or(events.iter().find(is_abort).map(|trace| trace.at));
     // A hang withholds the upstream's end too, so that does not break the caller's silence.
     let is_withheld = |trace: &Trace| question == Question::Idle && matches!(trace.event, Event::Received { bytes: 0 });
     let is_move = |trace: &&&Trace| {

@@ -1,22 +1,22 @@
 //! Runs the command against the proxy, under one fault or none, and records what it does.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Stdio;
 use std::time::Duration;
 
-use serde_json::json;
-
+use http::StatusCode;
 use tokio::sync::mpsc::Receiver;
 
-use super::probes::Plan;
-use super::{Audit, Failure};
-use crate::config::{Config, Files};
+use super::probes::{Plan, respond};
+use super::run::Run;
+use super::{Audit, AuditError};
+use crate::control::{OpenConnections, Terms};
 use crate::metrics::Outcome;
-use crate::net::{self, Child, Instant, Phase};
-use crate::proxy::{OpenConnections, Terms, Trace};
-use crate::rule::Rule;
-use crate::syntax::{Node, parse_inline};
+use crate::net;
+use crate::net::{Child, Instant, SocketState};
+use crate::relay::Trace;
+use crate::spec::{LocalReply, ProxyConfig, Rule, UpstreamConfig};
 use crate::units::Time;
 
 const PROXY: &str = "default";
@@ -38,26 +38,8 @@ pub struct Stage<'a> {
     start_up: Duration,
 }
 
-pub struct Run {
-    pub began: Instant,
-    pub ended: Instant,
-    /// `None` if the command had to be ended.
-    pub status: Option<u8>,
-    pub traces: Vec<Trace>,
-    /// When each of the caller's sockets was first in the watched phase, and when it no longer was.
-    pub sockets: Vec<(Instant, Option<Instant>)>,
-    /// Time ran out, so more attempts might have followed.
-    pub is_cut_off: bool,
-    /// For how long nothing must happen before the next run can begin.
-    quiet: Duration,
-    pub has_fired: bool,
-    /// How many exchanges the fault was still acting on at the end.
-    pub still_held: usize,
-    pub uploaded: u64,
-}
-
 impl<'a> Stage<'a> {
-    pub async fn open(audit: &'a Audit<'a>, traces: Receiver<Trace>) -> Result<Stage<'a>, Failure> {
+    pub async fn open(audit: &'a Audit<'a>, traces: Receiver<Trace>) -> Result<Stage<'a>, AuditError> {
         let mut stage = Stage { audit, traces, variables: Vec::new(), start_up: Duration::ZERO };
         stage.forward_to(audit.upstream).await?;
         stage.variables = (audit.on_listening)()?;
@@ -65,9 +47,9 @@ impl<'a> Stage<'a> {
     }
 
     /// Fails unless the command succeeds by way of the proxy.
-    pub async fn run_healthy(&mut self) -> Result<Run, Failure> {
+    pub async fn run_healthy(&mut self) -> Result<Run, AuditError> {
         let run = self.record(None, Stdio::inherit).await?;
-        let (address, upstream) = (self.audit.engine.proxy(PROXY)?.setup().address, self.audit.upstream);
+        let (address, upstream) = (self.audit.engine.proxy(PROXY)?.address, self.audit.upstream);
         let outcomes = || run.traces.iter().filter_map(|trace| trace.event.outcome());
         let is_served = outcomes().any(|outcome| outcome == Outcome::Forwarded);
         let why = match (run.traces.first(), run.status) {
@@ -92,18 +74,21 @@ impl<'a> Stage<'a> {
         Err(format!("the command {why}").into())
     }
 
-    pub async fn run(&mut self, plan: &Plan) -> Result<Run, Failure> {
+    pub async fn run(&mut self, plan: &Plan) -> Result<Run, AuditError> {
         let engine = self.audit.engine;
         // A pooled connection would go round a fault at the connect, and shift any that counts bytes.
         engine.set_listening(PROXY, false, SOURCE).await?;
-        let node = parse_inline(SOURCE, &plan.rule)?;
-        let (rule, _) = engine.proxy(PROXY)?.setup().with_context(|context| Rule::read(&node, context))?;
+        let rule = Rule::always(plan.question.name(), plan.fault.clone());
         engine.put_lease(PROXY, Terms::for_rule(rule, None), SOURCE).await?;
         engine.set_listening(PROXY, true, SOURCE).await?;
         if let Some(size) = plan.filler {
-            let rules = [json!({ "respond": { "status": 200, "body": " ".repeat(size) } })];
-            self.put_proxy(FILLER, Node::from_json(&json!({ "listen": 0, "upstream": 1, "rules": rules }))).await?;
-            self.forward_to(&engine.proxy(FILLER)?.setup().address.to_string()).await?;
+            // The rule answers every request, so nothing is ever sent to this upstream.
+            let filler = ProxyConfig::new(FILLER, (Ipv4Addr::LOCALHOST, 0).into(), UpstreamConfig::from_url("1")?);
+            let reply =
+                LocalReply { status: Some(StatusCode::OK), body: " ".repeat(size).into(), ..LocalReply::default() };
+            let terms = Terms::for_rule(Rule::always(FILLER, respond(reply)), None);
+            engine.put_proxy(filler, vec![terms], OpenConnections::Finish, SOURCE).await?;
+            self.forward_to(&engine.proxy(FILLER)?.address.to_string()).await?;
         }
         let run = self.record(Some(plan), Stdio::null).await?;
         engine.clear(Some(PROXY), None, SOURCE).await?;
@@ -113,9 +98,9 @@ impl<'a> Stage<'a> {
         Ok(run)
     }
 
-    async fn record(&mut self, plan: Option<&Plan>, errors: fn() -> Stdio) -> Result<Run, Failure> {
+    async fn record(&mut self, plan: Option<&Plan>, errors: fn() -> Stdio) -> Result<Run, AuditError> {
         let proxy = self.audit.engine.proxy(PROXY)?;
-        let (setup, uploaded_before) = (proxy.setup(), proxy.meter.request_bytes.get());
+        let (snapshot, uploaded_before) = (proxy.snapshot(), proxy.meter.request_bytes.get());
         let mut command = Child::command(&self.audit.command[0]);
         command.args(&self.audit.command[1..]).envs(self.variables.clone()).stdout(Stdio::null()).stderr(errors());
         let (began, mut child) = (Instant::now(), Child::start_group(&mut command).await?);
@@ -129,8 +114,8 @@ impl<'a> Stage<'a> {
                 Some(_) => tokio::time::sleep(pause.min(QUIET)).await,
             }
             is_waiting = match watch {
-                Some(phase) => look(&mut sockets, setup.address, phase),
-                None => setup.rules.all().iter().any(|armed| armed.switch.active() > 0),
+                Some(phase) => look(&mut sockets, proxy.address, phase),
+                None => snapshot.rules.all().iter().any(|armed| armed.state.active() > 0),
             };
             if is_waiting || !self.traces.is_empty() {
                 last_busy = Instant::now();
@@ -147,7 +132,7 @@ impl<'a> Stage<'a> {
         let is_cut_off = status.is_none() || is_waiting || (quiet == LONG_QUIET && last_busy.elapsed() < quiet);
         let mut sockets: Vec<_> = sockets.into_values().collect();
         sockets.sort();
-        traces.retain(|trace| trace.proxy == setup.address.port());
+        traces.retain(|trace| trace.port == proxy.address.port());
         Ok(Run {
             began,
             ended: Instant::now(),
@@ -156,32 +141,24 @@ impl<'a> Stage<'a> {
             sockets,
             is_cut_off,
             quiet: if is_cut_off && !(is_waiting && quiet == QUIET) { LONG_QUIET } else { QUIET },
-            has_fired: setup.rules.all().iter().any(|armed| armed.switch.fired() > 0),
-            still_held: setup.rules.all().iter().map(|armed| armed.switch.active() as usize).sum(),
+            has_fired: snapshot.rules.all().iter().any(|armed| armed.state.fired() > 0),
+            still_held: snapshot.rules.all().iter().map(|armed| armed.state.active() as usize).sum(),
             uploaded: proxy.meter.request_bytes.get() - uploaded_before,
         })
     }
 
-    async fn forward_to(&self, upstream: &str) -> Result<(), Failure> {
-        let keys = [
-            ("listen", Node::literal("--listen", self.audit.listen)),
-            ("upstream", Node::literal("--upstream", upstream)),
-            ("tls", Node::literal("--tls", if self.audit.tls { "auto" } else { "off" })),
-        ];
-        self.put_proxy(PROXY, Node::map_of("--listen", keys)).await
-    }
-
-    async fn put_proxy(&self, name: &str, keys: Node) -> Result<(), Failure> {
-        for config in Config::read_proxies(&[(Node::literal(SOURCE, name), keys)], &mut Files::forbidden())? {
-            self.audit.engine.put_proxy(config, Vec::new(), OpenConnections::Finish, SOURCE).await?;
-        }
-        Ok(())
+    async fn forward_to(&self, upstream: &str) -> Result<(), AuditError> {
+        let listen = net::listen_address(self.audit.listen).map_err(|cause| format!("--listen: {cause}"))?;
+        let upstream = UpstreamConfig::from_url(upstream).map_err(|cause| format!("--upstream: {cause}"))?;
+        let mut proxy = ProxyConfig::new(PROXY, listen, upstream);
+        proxy.tls = self.audit.tls.then(|| proxy.automatic_tls());
+        Ok(self.audit.engine.put_proxy(proxy, Vec::new(), OpenConnections::Finish, SOURCE).await?)
     }
 }
 
 /// Notes which sockets toward `listener` are in `phase`, and returns whether any is. Where the kernel lists none, the
 /// probe is skipped.
-fn look(sockets: &mut BTreeMap<u32, (Instant, Option<Instant>)>, listener: SocketAddr, phase: Phase) -> bool {
+fn look(sockets: &mut BTreeMap<u32, (Instant, Option<Instant>)>, listener: SocketAddr, phase: SocketState) -> bool {
     let (present, now) = (net::sockets_toward(listener, phase).unwrap_or_default(), Instant::now());
     sockets.values_mut().for_each(|(_, left)| *left = left.or(Some(now)));
     // The kernel's list may skip a socket once, so one that is seen again has never left.

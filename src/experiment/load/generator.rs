@@ -15,10 +15,9 @@ use super::ledger::{Ledger, Result};
 use super::{Load, Pattern};
 use crate::experiment::meters::LoadMeter;
 use crate::experiment::target::Addresses;
-use crate::fault::Latency;
-use crate::net::client::{Client, Failure};
+use crate::net::client::{Client, ClientError};
 use crate::net::{Instant, timer};
-use crate::rule::stable_hash;
+use crate::spec::{Latency, stable_hash};
 
 /// Beyond this many, memory would go on growing with a backlog that only shows that the rate is too high.
 const MAX_IN_FLIGHT: u64 = 100_000;
@@ -93,7 +92,7 @@ impl Generator {
         self.meter.record(result.label(), result.counts_in_latency(now - due).then_some(now - due));
         let mut ledger = self.ledger.lock();
         ledger.note_ended(ticket, lag, now, result);
-        if matches!(answer, Some(Err(Failure::NoPorts))) {
+        if matches!(answer, Some(Err(ClientError::NoPorts))) {
             ledger.note_unsent();
         }
         now

@@ -5,13 +5,12 @@
 
 use std::time::Duration;
 
-use hdrhistogram::Histogram;
 use slab::Slab;
 
 use super::{Load, Pattern};
-use crate::metrics::STUCK_AFTER;
+use crate::analysis::{Figures, Subject, millis};
+use crate::metrics::{STUCK_AFTER, Times};
 use crate::net::Instant;
-use crate::report::{Figures, Subject};
 
 /// A request that starts this much after it was due is late, and a phase with this share of them was not kept up.
 const LATE: Duration = Duration::from_millis(100);
@@ -49,22 +48,18 @@ pub struct Tally {
     /// With those that timed out.
     pub failed: u64,
     timed_out: u64,
-    /// In microseconds.
-    latency: Option<Histogram<u64>>,
+    latency: Times<3>,
 }
 
 impl Tally {
     pub fn add(&mut self, other: &Tally) {
         (self.ok, self.failed, self.timed_out) =
             (self.ok + other.ok, self.failed + other.failed, self.timed_out + other.timed_out);
-        if let Some((own, other)) = other.latency.as_ref().and_then(|other| Some((self.latency()?, other))) {
-            // It grows as needed, so this cannot fail.
-            let _ = own.add(other);
-        }
+        self.latency.merge(&other.latency);
     }
 
     pub fn percentile(&self, share: f64) -> Option<f64> {
-        Some(self.latency.as_ref()?.value_at_quantile(share) as f64 / 1e3)
+        (self.latency.count() > 0).then(|| millis(self.latency.quantile(share)))
     }
 
     pub fn success(&self) -> Option<f64> {
@@ -73,7 +68,7 @@ impl Tally {
 
     /// The figures that are about how requests fared, not about how many there were.
     pub fn quality(&self) -> [(&'static str, Option<f64>); 5] {
-        let mean = self.latency.as_ref().map(|latency| latency.mean().round() / 1e3);
+        let mean = (self.latency.count() > 0).then(|| millis(self.latency.mean()));
         [
             ("success", self.success()),
             ("mean", mean),
@@ -88,15 +83,8 @@ impl Tally {
         self.failed += u64::from(result != Result::Ok);
         self.timed_out += u64::from(result == Result::TimedOut);
         if result.counts_in_latency(latency) {
-            let _ = self.latency().map(|own| own.record(latency.as_micros() as u64));
+            self.latency.add(latency);
         }
-    }
-
-    fn latency(&mut self) -> Option<&mut Histogram<u64>> {
-        if self.latency.is_none() {
-            self.latency = Histogram::new(3).ok();
-        }
-        self.latency.as_mut()
     }
 }
 
@@ -124,6 +112,7 @@ struct Page {
     stuck: u64,
     /// Of the requests that were due in it and succeeded in it: when the first ended, and the longest that one took.
     successes: Option<(Instant, Duration)>,
+    fastest: Option<Duration>,
     tally: Tally,
     ended: u64,
     ended_ok: u64,
@@ -144,6 +133,11 @@ struct Slice {
 impl Page {
     fn slice_at(&mut self, at: Instant) -> Option<&mut Slice> {
         self.slices.get_mut((at - self.start).div_duration_f64(self.slice_length) as usize)
+    }
+
+    /// How long a success takes at most, apart from outliers such as a cold start.
+    fn usual_success(&self) -> Option<Duration> {
+        Some(self.successes?.1.min(Duration::from_secs_f64(self.tally.percentile(0.9)? / 1e3)))
     }
 
     /// Whether, toward its end, requests ended at less than half the pace at which they came.
@@ -173,6 +167,7 @@ impl Ledger {
                 has_fault: has_fault(index),
                 stuck: 0,
                 successes: None,
+                fastest: None,
                 sent: 0,
                 late: 0,
                 tally: Tally::default(),
@@ -238,17 +233,22 @@ impl Ledger {
     /// meet their real fate.
     fn end_pages(&mut self, now: Instant) {
         while let Some([page, _, ..]) = self.pages.get(self.ended_pages..).filter(|pages| pages[0].end <= now) {
-            let slowest = |pages: &[Page]| pages.iter().filter_map(|page| Some(page.successes?.1)).max();
-            let least = if page.has_fault { STUCK_UNDER_FAULT } else { STUCK_AFTER };
-            let (before, so_far) =
-                (slowest(&self.pages[..self.ended_pages]), slowest(&self.pages[..=self.ended_pages]));
+            let (so_far, least) =
+                (&self.pages[..=self.ended_pages], if page.has_fault { STUCK_UNDER_FAULT } else { STUCK_AFTER });
+            // What an earlier fault made slow says nothing about a phase in which nothing has succeeded.
+            let comparable = so_far.iter().filter(|other| page.successes.is_some() || !other.has_fault);
+            // A delay makes every request slow, and the first ones to pass it show that it does end.
+            let usual = comparable.filter_map(Page::usual_success).min().max(page.fastest.map(|time| time / 2));
             let longest_wait = self.in_flight.iter().map(|(_, (due, _))| page.end - *due).max().unwrap_or_default();
             // Then even the latest requests are only waiting behind those that are stuck.
-            let is_stalled = page.has_fallen_behind() && longest_wait > overdue_after(before.or(so_far), least);
-            let (end, limit) = (page.end, if is_stalled { Duration::ZERO } else { overdue_after(so_far, least) });
-            for (_, (due, is_stuck)) in self.in_flight.iter_mut().filter(|(_, (due, _))| end - *due > limit) {
+            let is_stalled = page.has_fallen_behind() && longest_wait > overdue_after(usual, least);
+            let slowest = so_far.iter().rev().find_map(|page| Some(page.successes?.1));
+            let (span, limit) =
+                (page.start..page.end, if is_stalled { Duration::ZERO } else { overdue_after(slowest, least) });
+            let own = self.in_flight.iter_mut().filter(|(_, (due, _))| span.contains(due));
+            for (_, (_, is_stuck)) in own.filter(|(_, (due, _))| span.end - *due > limit) {
                 *is_stuck = true;
-                self.pages[self.ended_pages].stuck += u64::from(*due < end);
+                self.pages[self.ended_pages].stuck += 1;
             }
             self.ended_pages += 1;
         }
@@ -283,6 +283,7 @@ impl Ledger {
             if is_ok && now < page.end {
                 let (_, slowest) = page.successes.get_or_insert((now, Duration::ZERO));
                 *slowest = (now - due).max(*slowest);
+                page.fastest = page.fastest.into_iter().chain([now - due]).min();
             }
             if let Some(Slice { settled, ok, .. }) = page.slice_at(due) {
                 (*settled, *ok) = (settled.saturating_add(1), ok.saturating_add((in_its_phase == Result::Ok).into()));
@@ -362,9 +363,9 @@ fn overdue_after(slowest_success: Option<Duration>, least: Duration) -> Duration
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Files;
     use crate::experiment::target::Known;
-    use crate::syntax::{Node, parse_inline};
+    use crate::spec::Files;
+    use crate::spec::yaml::{Node, parse_inline};
 
     /// Three phases of ten seconds at 100/s. `fate` gets a request's due time in ms, and gives its result and latency.
     fn figures(fate: impl Fn(u64) -> (Result, u64)) -> impl Fn(usize, &'static str) -> Option<f64> {
@@ -415,7 +416,18 @@ mod tests {
         );
         assert!(success(|due| ((due - 10_000) * 4).min(20_001 - due)) < 0.25, "a queue that grows");
         assert_eq!(success(|_| 2_000), 1.0, "slow, and moving");
+        assert_eq!(success(|_| 8_000), 1.0, "a delay almost as long as its phase");
         assert_eq!(success(|due| if due % 500 == 0 { 900 } else { 80 }), 1.0, "a long tail");
+    }
+
+    #[test]
+    fn other_phases_neither_excuse_a_hang_nor_take_the_blame_for_it() {
+        let after = |latency: fn(u64) -> u64| {
+            figures(move |due| (Result::Ok, if (10_000..20_000).contains(&due) { 20_001 - due } else { latency(due) }))
+        };
+        assert_eq!(after(|due| if due < 10_000 { 4_000.min(10_001 - due) } else { 5 })(1, "success"), Some(0.0));
+        let caught = after(|due| if (9_900..10_000).contains(&due) { 20_001 - due } else { 100 });
+        assert_eq!([caught(0, "success"), caught(1, "stuck")], [Some(1.0), Some(1_000.0)]);
     }
 
     #[test]

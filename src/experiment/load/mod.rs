@@ -11,15 +11,11 @@ use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, HeaderValue, Method, Request};
 pub use ledger::{Ledger, Tally};
 
-use super::target::{Known, Target};
-use crate::config::Files;
-use crate::fault::{Latency, read_headers};
-use crate::rule::{Statuses, read_method, read_name};
-use crate::syntax::{Mistake, Node};
+use super::target::{Known, Target, UUID};
+use crate::spec::yaml::{ConfigError, Node};
+use crate::spec::{Files, Latency, Statuses, read_headers, read_method, read_name};
 use crate::units;
 
-/// Stands for a value that is new in each request.
-pub const UUID: &str = "${uuid}";
 const KEYS: [&str; 12] =
     ["to", "rate", "arrivals", "users", "think", "timeout", "method", "headers", "body", "body_file", "tls", "ok"];
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -44,7 +40,7 @@ enum Pattern {
 }
 
 impl Load {
-    pub fn read(name: &Node, node: &Node, known: &Known, files: &mut Files) -> Result<Load, Mistake> {
+    pub fn read(name: &Node, node: &Node, known: &Known, files: &mut Files) -> Result<Load, ConfigError> {
         let fields = node.fields(&KEYS)?;
         let target = Target::read(fields.require("to", "shop/checkout")?, fields.get("tls"), known, files)?;
         let pattern = match (fields.read("rate", units::frequency)?, fields.read("users", units::count)?) {
@@ -59,17 +55,15 @@ impl Load {
                 Pattern::Closed { users, think: fields.with("think", Latency::read)? }
             }
             (Some(_), None) => {
-                return Err(fields.mistake("rate", format!("a rate is more than zero and at most {MAX_RATE}/s")));
+                return Err(fields.error("rate", format!("a rate is more than zero and at most {MAX_RATE}/s")));
             }
-            (None, Some(_)) => return Err(fields.mistake("users", format!("a load takes at most {MAX_USERS} users"))),
+            (None, Some(_)) => return Err(fields.error("users", format!("a load takes at most {MAX_USERS} users"))),
             _ => {
-                return Err(
-                    fields.mistake("users", "give either `rate: 100/s` (open loop) or `users: 10` (closed loop)")
-                );
+                return Err(fields.error("users", "give either `rate: 100/s` (open loop) or `users: 10` (closed loop)"));
             }
         };
         let body = match (fields.with("body", Node::text)?, fields.with("body_file", |file| files.named_by(file))?) {
-            (Some(_), Some(_)) => return Err(fields.mistake("body_file", "give `body` or `body_file`, not both")),
+            (Some(_), Some(_)) => return Err(fields.error("body_file", "give `body` or `body_file`, not both")),
             (text, file) => text.map(str::as_bytes).or(file.as_deref()).map(Bytes::copy_from_slice),
         };
         let method =

@@ -17,10 +17,11 @@ use tokio::task::{JoinHandle, spawn_local};
 use super::sidecar::Sidecar;
 use super::{LEASE, Orders, Remote};
 use crate::admin::{ApiError, Token};
-use crate::experiment::sampler::TICK;
+use crate::analysis::Key;
+use crate::analysis::finding::Finding;
 use crate::experiment::target::{Addresses, Target};
+use crate::experiment::timeline::TICK;
 use crate::net::Instant;
-use crate::report::{Finding, Key};
 use crate::units::Time;
 
 const DNS_INTERVAL: Duration = Duration::from_secs(2);

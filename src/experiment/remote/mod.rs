@@ -10,11 +10,8 @@ use serde_json::{Value, json};
 
 use super::target::{Known, Target};
 use crate::admin::Token;
-use crate::config::Files;
-use crate::fault::{Protocol, Stage};
-use crate::guard::Guard;
-use crate::rule::{MatchContext, Rule, read_name};
-use crate::syntax::{Mistake, Node};
+use crate::spec::yaml::{ConfigError, Node};
+use crate::spec::{Files, Guard, MatchContext, Protocol, Rule, Stage, read_name};
 use crate::units::Time;
 
 /// If the experiment dies, every sidecar is clean after this long.
@@ -38,7 +35,7 @@ pub struct Orders {
 }
 
 impl Remote {
-    pub fn read(name: &Node, node: &Node, files: &mut Files) -> Result<Remote, Mistake> {
+    pub fn read(name: &Node, node: &Node, files: &mut Files) -> Result<Remote, ConfigError> {
         let (name, fields) = (name.read(read_name)?, node.fields_or_short("at", &["at", "proxy", "token", "tls"])?);
         let target = |url: &Node| Target::read(url, fields.get("tls"), &Known::default(), files);
         Ok(Remote {
@@ -52,7 +49,7 @@ impl Remote {
 
 impl Orders {
     /// Only a sidecar knows its protocol and routes, so here it is enough that the rules would suit some proxy.
-    pub fn read(node: &Node) -> Result<Orders, Mistake> {
+    pub fn read(node: &Node) -> Result<Orders, ConfigError> {
         let list = |key| node.list_at(key);
         let (rule_nodes, guard_nodes) = (list("rules")?, list("guards")?);
         let read = |protocol| {
@@ -60,7 +57,7 @@ impl Orders {
             Ok((Rule::read_all(rule_nodes, context)?, Guard::read_all(guard_nodes, context, false)?))
         };
         let (rules, guards) =
-            read(Protocol::Http).or_else(|mistake: Mistake| read(Protocol::Tcp).map_err(|_| mistake))?;
+            read(Protocol::Http).or_else(|error: ConfigError| read(Protocol::Tcp).map_err(|_| error))?;
         // The names are sent along, so that the sidecars count under the ones that expectations use.
         let named = |(node, name): (&Node, &str)| node.with("name", Node::literal("", name)).to_json();
         let body = json!({

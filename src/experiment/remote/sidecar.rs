@@ -8,13 +8,14 @@ use serde_json::Value;
 
 use super::Remote;
 use crate::admin::{ApiClient, ApiError, Overview, Token, path_of};
+use crate::analysis::finding::Finding;
+use crate::analysis::{Key, Subject};
+use crate::control::{ProxyStatus, Readings};
 use crate::experiment::target::Target;
 use crate::net::client::Client;
 use crate::net::{Endpoint, Instant};
-use crate::proxy::{ProxyStatus, Readings};
-use crate::report::{Finding, Key, Subject};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Sidecar {
     pub address: SocketAddr,
@@ -40,7 +41,7 @@ impl Sidecar {
         let token = remote.token.as_ref().or(token).cloned();
         Sidecar {
             address,
-            client: ApiClient { client, token, address: address.to_string(), patience: PATIENCE },
+            client: ApiClient { client, token, address: address.to_string(), timeout: TIMEOUT },
             proxy: remote.proxy.clone(),
             lease_path: path_of(&["proxies", &remote.proxy, "leases", holder]),
             last: None,

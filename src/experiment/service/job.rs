@@ -13,11 +13,11 @@ use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 use tokio::sync::oneshot;
 
-use super::server::{Running, Site};
+use super::site::{Running, Site};
 use super::{Calls, Handling, Step};
 use crate::net::{Instant, timer};
 use crate::pool::{Place, Worker};
-use crate::rule::stable_hash;
+use crate::spec::stable_hash;
 
 /// How many stand-ins a call has passed through.
 pub const DEPTH: HeaderName = HeaderName::from_static("x-tarpit-depth");
@@ -30,11 +30,11 @@ static MESSAGE_END: [u8; 64 << 10] = {
     bytes
 };
 
-pub type Answer = Response<Either<Empty<Bytes>, Channel<Bytes, &'static str>>>;
+pub type JobResult = Response<Either<Empty<Bytes>, Channel<Bytes, &'static str>>>;
 /// The status with which a stand-in passes on a failed call.
 type Failed = StatusCode;
 
-pub fn bare(status: StatusCode) -> Answer {
+pub fn bare(status: StatusCode) -> JobResult {
     let mut answer = Response::new(Either::Left(Empty::new()));
     *answer.status_mut() = status;
     answer
@@ -48,13 +48,13 @@ pub struct Job {
     rng: Xoshiro256PlusPlus,
     worker: Option<Worker>,
     /// Until the head has been sent.
-    caller: Option<oneshot::Sender<Answer>>,
+    caller: Option<oneshot::Sender<JobResult>>,
     /// From then until the last `reply`.
     body: Option<Sender<Bytes, &'static str>>,
 }
 
 impl Job {
-    pub fn new(site: Rc<Site>, service: usize, depth: u32, number: u64, caller: oneshot::Sender<Answer>) -> Job {
+    pub fn new(site: Rc<Site>, service: usize, depth: u32, number: u64, caller: oneshot::Sender<JobResult>) -> Job {
         let key = stable_hash(&["service", &site.services[service].name]) ^ site.seed.rotate_left(32);
         let rng = Xoshiro256PlusPlus::seed_from_u64(key.wrapping_add(number));
         Job { site, service, depth, rng, worker: None, caller: Some(caller), body: None }
@@ -191,7 +191,7 @@ impl Job {
     }
 }
 
-fn answer(caller: oneshot::Sender<Answer>, answer: Answer, service: &Running) {
+fn answer(caller: oneshot::Sender<JobResult>, answer: JobResult, service: &Running) {
     service.wasted.fetch_add(caller.send(answer).is_err().into(), Relaxed);
 }
 

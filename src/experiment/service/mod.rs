@@ -3,20 +3,21 @@
 mod graph;
 mod job;
 mod server;
+mod site;
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 pub use graph::{callees, trace_calls};
 use http::StatusCode;
-pub use server::{Running, serve};
+pub use server::serve;
+pub use site::Running;
 
 use super::target::{Known, Place, Target, read_path};
-use crate::config::Files;
-use crate::fault::{Latency, read_status};
-use crate::pool::Pool;
-use crate::rule::read_name;
-use crate::syntax::{Mistake, Node};
-use crate::units;
+use crate::net::Endpoint;
+use crate::spec::yaml::{ConfigError, Node};
+use crate::spec::{Files, Latency, Matcher, PoolSize, ProxyConfig, Scheme, UpstreamConfig, read_name, read_status};
+use crate::{net, units};
 
 const KEYS: [&str; 7] = ["workers", "queue", "routes", "listen", "rules", "guards", "envoy_headers"];
 const STEPS: [&str; 7] = ["work", "call", "parallel", "async", "send", "local", "reply"];
@@ -71,7 +72,7 @@ enum Handling {
 }
 
 impl Service {
-    pub fn read_all(nodes: &[(Node, Node)], known: &Known, files: &mut Files) -> Result<Vec<Service>, Mistake> {
+    pub fn read_all(nodes: &[(Node, Node)], known: &Known, files: &mut Files) -> Result<Vec<Service>, ConfigError> {
         let services: Vec<_> =
             nodes.iter().map(|(name, node)| Service::read(name, node, known, files)).collect::<Result<_, _>>()?;
         let mut depths = std::collections::HashMap::new();
@@ -80,7 +81,7 @@ impl Service {
                 .find(|&route| nesting(&services, (index, route), 0, &mut depths).is_none());
             if let Some(route) = endless {
                 let path = &services[index].routes[route].path;
-                return Err(name.mistake(format!(
+                return Err(name.error(format!(
                     "the `local` steps of {path} run in a circle, or over {MAX_NESTING} deep: use `call`"
                 )));
             }
@@ -88,12 +89,12 @@ impl Service {
         Ok(services)
     }
 
-    fn read(name: &Node, node: &Node, known: &Known, files: &mut Files) -> Result<Service, Mistake> {
+    fn read(name: &Node, node: &Node, known: &Known, files: &mut Files) -> Result<Service, ConfigError> {
         let fields = node.fields(&KEYS)?;
         let mut service = Service {
             name: name.read(read_name)?,
-            workers: fields.read("workers", Pool::read_size)?.unwrap_or(DEFAULT_WORKERS),
-            queue: fields.read("queue", units::whole)?.unwrap_or(Pool::DEFAULT_QUEUE),
+            workers: fields.read("workers", PoolSize::read_size)?.unwrap_or(DEFAULT_WORKERS),
+            queue: fields.read("queue", units::whole)?.unwrap_or(PoolSize::DEFAULT_QUEUE),
             routes: Vec::new(),
             targets: Vec::new(),
         };
@@ -105,17 +106,17 @@ impl Service {
         Ok(service)
     }
 
-    fn read_step(&mut self, node: &Node, known: &Known, files: &mut Files) -> Result<Step, Mistake> {
+    fn read_step(&mut self, node: &Node, known: &Known, files: &mut Files) -> Result<Step, ConfigError> {
         let fields = node.fields(&STEPS)?;
         let mut given = STEPS.iter().filter_map(|kind| Some((*kind, fields.get(kind)?)));
         let (Some((kind, node)), None) = (given.next(), given.next()) else {
-            return Err(node.mistake(format!("a step is exactly one of {}: put a `- ` before each", STEPS.join(", "))));
+            return Err(node.error(format!("a step is exactly one of {}: put a `- ` before each", STEPS.join(", "))));
         };
         Ok(match kind {
             "work" => Step::Work(Latency::read(node)?),
             "call" => match self.read_calls(node, known, files)? {
                 calls if calls.to.len() > 1 => {
-                    return Err(node.mistake("`call` takes one target: use several steps, or `parallel`"));
+                    return Err(node.error("`call` takes one target: use several steps, or `parallel`"));
                 }
                 calls => Step::Call(calls),
             },
@@ -129,15 +130,15 @@ impl Service {
                 } else {
                     None
                 };
-                let (service, route) = route
-                    .ok_or_else(|| node.mistake("`local` takes a route of a stand-in, as in `inventory/stock`"))?;
+                let (service, route) =
+                    route.ok_or_else(|| node.error("`local` takes a route of a stand-in, as in `inventory/stock`"))?;
                 Step::Local(service, route)
             }
             _ => read_reply(node)?,
         })
     }
 
-    fn read_calls(&mut self, node: &Node, known: &Known, files: &mut Files) -> Result<Calls, Mistake> {
+    fn read_calls(&mut self, node: &Node, known: &Known, files: &mut Files) -> Result<Calls, ConfigError> {
         let fields = node.fields_or_short("to", &["to", "timeout", "handling"])?;
         let targets =
             fields.require("to", "inventory/stock")?.one_or_more(|target| Target::read(target, None, known, files))?;
@@ -155,10 +156,10 @@ impl Service {
     }
 }
 
-fn read_reply(node: &Node) -> Result<Step, Mistake> {
+fn read_reply(node: &Node) -> Result<Step, ConfigError> {
     if node.text().is_ok_and(|text| text.trim().parse::<u64>().is_ok()) {
         return Err(
-            node.mistake("a bare number is ambiguous here: write `reply: { status: 503 }` or `reply: { size: 4KiB }`")
+            node.error("a bare number is ambiguous here: write `reply: { status: 503 }` or `reply: { size: 4KiB }`")
         );
     }
     let fields = node.fields_or_short("size", &["size", "chunks", "gap", "status"])?;
@@ -166,7 +167,7 @@ fn read_reply(node: &Node) -> Result<Step, Mistake> {
     let size = fields.read("size", units::size)?.unwrap_or(chunks);
     if chunks > MAX_CHUNKS || chunks > size.max(1) {
         return Err(
-            fields.mistake("chunks", format!("a reply has at most {MAX_CHUNKS} chunks, each of at least one byte"))
+            fields.error("chunks", format!("a reply has at most {MAX_CHUNKS} chunks, each of at least one byte"))
         );
     }
     let status = fields.read("status", read_status)?.unwrap_or(StatusCode::OK);
@@ -193,23 +194,26 @@ fn nesting(
 }
 
 /// The proxy that stands before a service. Its upstream is filled in once the service listens.
-pub fn proxy_for(service: &Node) -> Result<Node, Mistake> {
-    let fields = service.fields(&KEYS)?;
-    let text = |text: &str| Node::literal(service.origin(), text);
-    let mut routes = Node::map_of(service.origin(), []);
+pub fn proxy_for(name: &Node, service: &Node, files: &Files) -> Result<ProxyConfig, ConfigError> {
+    let (name, fields) = (name.read(read_name)?, service.fields(&KEYS)?);
+    let listen = fields.read("listen", net::listen_address)?.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
+    let upstream = UpstreamConfig::plain(Scheme::Http, Endpoint { host: Ipv4Addr::LOCALHOST.to_string(), port: 0 }, "");
+    let mut proxy = ProxyConfig::new(&name, listen, upstream);
     for (path, _) in fields.with("routes", Node::entries)?.unwrap_or_default() {
-        let exact = path.read(|path| match read_path(path)? {
-            path if path.contains(['*', '?']) => Err("a stand-in's route is one exact path, without `*` or `?`".into()),
-            path => Ok(path),
-        })?;
-        let label: String =
-            exact[1..].chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).take(100).collect();
-        routes = routes.with(
-            if label.is_empty() { "root" } else { &label },
-            Node::map_of(service.origin(), [("path", text(&exact))]),
-        );
+        proxy.routes.push(path.read(route_for)?);
     }
-    let own = [("listen", text("0")), ("upstream", text("1")), ("routes", routes)];
-    let given = KEYS[3..].iter().filter_map(|key| Some((*key, fields.get(key)?.clone())));
-    Ok(given.fold(Node::map_of(service.origin(), own), |proxy, (key, value)| proxy.with(key, value)))
+    proxy.read_rules_and_guards(&fields, files)?;
+    // Every call to a stand-in is a GET, whatever work it stands for.
+    proxy.guards.iter_mut().for_each(|guard| guard.spools_reads = true);
+    Ok(proxy)
+}
+
+fn route_for(path: &str) -> Result<crate::spec::Route, String> {
+    let path = read_path(path)?;
+    if path.contains(['*', '?']) {
+        return Err("a stand-in's route is one exact path, without `*` or `?`".into());
+    }
+    let label: String = path[1..].chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).take(100).collect();
+    let name = if label.is_empty() { "root".into() } else { label };
+    Ok(crate::spec::Route { name, matcher: Matcher::for_path(&path)?, streaming: false })
 }

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::{Request, StatusCode};
@@ -12,53 +12,17 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 
 use super::Service;
-use super::job::{Answer, DEPTH, Job, bare};
+use super::job::{DEPTH, Job, JobResult, bare};
+use super::site::{Running, Site};
 use crate::experiment::target::Addresses;
-use crate::net::client::Client;
-use crate::net::{Instant, Listener, Port};
-use crate::pool::{Pool, PoolSize};
+use crate::net::{Acceptor, Instant, Port};
 
 /// Calls may run in a circle, and one that frees its worker would otherwise do so without end.
 const MAX_DEPTH: u32 = 64;
-
-/// What can be seen of a stand-in from other threads.
-pub struct Running {
-    pub pool: Arc<Pool>,
-    /// Requests and asynchronous replies that it has taken on.
-    pub messages: AtomicU64,
-    pub rejected: AtomicU64,
-    /// Requests that it finished after their caller had left.
-    pub wasted: AtomicU64,
-    /// Since when every new request has found all workers taken.
-    pub full_since: Mutex<Option<Instant>>,
-}
-
-impl Running {
-    pub fn new(service: &Service) -> Arc<Running> {
-        let (messages, rejected, wasted, full_since) = Default::default();
-        Arc::new(Running {
-            pool: Pool::new(PoolSize { workers: service.workers, queue: service.queue }),
-            messages,
-            rejected,
-            wasted,
-            full_since,
-        })
-    }
-}
-
-/// All stand-ins of a variant, which share one thread.
-pub(super) struct Site {
-    pub services: Arc<[Service]>,
-    pub running: Vec<Arc<Running>>,
-    /// For each service, one for each of its targets.
-    pub clients: Vec<Vec<Client>>,
-    pub seed: u64,
-}
 
 /// Serves on this thread until it ends.
 pub fn serve(
@@ -74,12 +38,12 @@ pub fn serve(
         .collect();
     let site = Rc::new(Site { services, running, clients, seed });
     for (index, port) in ports.into_iter().enumerate() {
-        spawn_local(accept(Listener::new(port)?, site.clone(), index));
+        spawn_local(accept(Acceptor::new(port)?, site.clone(), index));
     }
     Ok(())
 }
 
-async fn accept(mut listener: Listener, site: Rc<Site>, service: usize) {
+async fn accept(mut listener: Acceptor, site: Rc<Site>, service: usize) {
     let descriptors = Default::default();
     loop {
         match listener.accept(&descriptors).await.and_then(|accepted| accepted.into_socket()) {
@@ -94,7 +58,7 @@ async fn accept(mut listener: Listener, site: Rc<Site>, service: usize) {
     }
 }
 
-async fn answer(site: Rc<Site>, service: usize, request: Request<Incoming>) -> Result<Answer, Infallible> {
+async fn answer(site: Rc<Site>, service: usize, request: Request<Incoming>) -> Result<JobResult, Infallible> {
     let route = site.services[service].routes.iter().position(|route| route.path == request.uri().path());
     let depth = request.headers().get(DEPTH).and_then(|depth| depth.to_str().ok()?.parse().ok()).unwrap_or(0);
     let mut body = request.into_body();

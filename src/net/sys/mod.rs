@@ -12,17 +12,18 @@ pub mod plain;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+#[cfg(target_os = "linux")]
+pub use linux::*;
+#[cfg(target_os = "linux")]
+pub use peers::*;
+#[cfg(not(target_os = "linux"))]
+pub use plain::*;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-#[cfg(not(target_os = "linux"))]
-pub use plain::*;
-#[cfg(target_os = "linux")]
-pub use {linux::*, peers::*};
-
 /// A state of a TCP socket, with Linux's number for it.
 #[derive(Clone, Copy)]
-pub enum Phase {
+pub enum SocketState {
     Open = 1,
     Connecting = 2,
 }

@@ -1,12 +1,13 @@
 //! Other programs' sockets, by way of sock_diag(7). They show what a caller does where no packet reaches tarpit.
 //! `/proc/net/tcp` has the same, but is far too slow to time anything by on a machine with many sockets.
 
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::net::{IpAddr, SocketAddr};
 
 use socket2::{Domain, Socket, Type};
 
-use super::{PeerSocket, Phase};
+use super::{PeerSocket, SocketState};
 use crate::net::reaches;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
@@ -22,7 +23,7 @@ const LISTENING: u8 = 10;
 const FIN_SENT: [u8; 4] = [4, 5, 9, 11];
 
 /// The inode of each socket of this network namespace that is in `phase` toward `listener`.
-pub fn sockets_toward(listener: SocketAddr, phase: Phase) -> io::Result<Vec<u32>> {
+pub fn sockets_toward(listener: SocketAddr, phase: SocketState) -> io::Result<Vec<u32>> {
     let (mut found, mut answer) = (Vec::new(), vec![0; 32 << 10]);
     for family in [libc::AF_INET, libc::AF_INET6] {
         let mut kernel = ask(family, libc::NLM_F_DUMP, 1 << phase as u8, &[])?;

@@ -57,7 +57,7 @@ pub fn drop_packets(_: &Socket, _: bool) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-pub fn sockets_toward(_: std::net::SocketAddr, _: super::Phase) -> io::Result<Vec<u32>> {
+pub fn sockets_toward(_: std::net::SocketAddr, _: super::SocketState) -> io::Result<Vec<u32>> {
     Err(io::ErrorKind::Unsupported.into())
 }
 

@@ -1,7 +1,8 @@
 //! The local certificate authority behind `tls: auto`. It is kept on disk, so that it has to be trusted only once.
 
 use std::error::Error;
-use std::fs::{self, DirBuilder};
+use std::fs;
+use std::fs::DirBuilder;
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};

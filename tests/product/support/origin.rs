@@ -1,7 +1,9 @@
 //! An upstream for tests: one that a test plays by hand, or one that serves by itself.
 
 use std::net::{SocketAddr, TcpListener};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{
+    Receiver, {self},
+};
 use std::sync::{Arc, Mutex};
 use std::thread;
 

@@ -1,6 +1,8 @@
 //! A running tarpit.
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -126,7 +128,13 @@ impl Tarpit {
     }
 
     /// The sum of the series that `query` selects: a name without `tarpit_`, then `label=value` words.
+    #[track_caller]
     pub fn metric(&self, query: &str) -> f64 {
+        self.metric_if_any(query).unwrap_or_else(|| panic!("no series matches `{query}`"))
+    }
+
+    /// `None` if there is no such series.
+    pub fn metric_if_any(&self, query: &str) -> Option<f64> {
         let text = String::from_utf8(self.admin().get("/metrics").body).unwrap();
         let mut words = query.split(' ');
         let name = format!("tarpit_{}", words.next().unwrap());
@@ -134,19 +142,24 @@ impl Tarpit {
         let selected = |line: &&str| {
             line.split(['{', ' ']).next() == Some(&name) && labels.iter().all(|label| line.contains(label))
         };
-        text.lines().filter(selected).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+        let values = text.lines().filter(selected).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+        values.reduce(|sum, value| sum + value)
     }
 
     #[track_caller]
     pub fn wait_for(&self, query: &str, value: usize) {
-        eventually(&format!("{query} = {value}"), || self.metric(query) == value as f64);
+        eventually(&format!("{query} = {value}"), || self.metric_if_any(query) == Some(value as f64));
     }
 
     /// Waits until nothing is in flight, open, active or buffered.
     #[track_caller]
     pub fn wait_until_empty(&self) {
-        for gauge in ["in_flight", "connections_open", "faults_active", "buffered_bytes", "oldest_in_flight_seconds"] {
+        for gauge in ["in_flight", "connections_open", "buffered_bytes", "oldest_in_flight_seconds"] {
             self.wait_for(gauge, 0);
+        }
+        // A proxy that has never had a rule has no such series.
+        if self.metric_if_any("rule_armed").is_some() {
+            self.wait_for("faults_active", 0);
         }
     }
 

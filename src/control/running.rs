@@ -1,0 +1,313 @@
+//! One proxy as the engine keeps it: what its configuration says, what was added or cleared since, and the sum of those.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::certificates::ServerTls;
+use super::lease::{Lease, Leaseholder, Terms, check_counts};
+use super::{ControlError, Engine};
+use crate::guard::ActiveGuard;
+use crate::net;
+use crate::net::{BindError, Instant};
+use crate::protocol::SpoolTransport;
+use crate::proxy::{Listener, bind};
+use crate::relay::downstream::{Notice, set_outage};
+use crate::relay::{Destination, Frontend, Routes, Snapshot, Upstream, downstream};
+use crate::rule::{Armed, RuleSet};
+use crate::spec::{Outage, Protocol, ProxyConfig, Step, Toxic};
+use crate::spool::Spool;
+
+pub struct Running {
+    pub destination: Arc<Destination>,
+    pub frontend: Arc<Frontend>,
+    pub source: Arc<str>,
+    /// As configured, so perhaps port 0.
+    pub listen: SocketAddr,
+    /// `None` while it does not listen.
+    pub listener: Option<Arc<Listener>>,
+    pub listen_as_written: Option<String>,
+    /// One of these is out of force while a leased rule has its name.
+    pub own_rules: Vec<Arc<Armed>>,
+    /// The settings in its file, without the rules.
+    file: Option<ProxyConfig>,
+    /// The file's rules, while the API's settings stand in their place.
+    set_aside: Vec<Arc<Armed>>,
+    /// Whether those settings end with a lease.
+    pub restores_file: bool,
+    own_guards: Arc<[Arc<ActiveGuard>]>,
+    /// The names of own rules that stay lifted until the text with the hash `text` is edited.
+    cleared: HashSet<Arc<str>>,
+    text: u64,
+    pub leases: Vec<Lease>,
+    /// One for each spool.
+    pub deliveries: Vec<(Spool, DropGuard)>,
+}
+
+impl Running {
+    /// Does nothing until it is configured.
+    pub fn new(config: &ProxyConfig, engine: &Engine, source: &str) -> Running {
+        let destination =
+            Destination::new(&config.name, config.upstream.clone(), &engine.metrics, engine.options.readers.clone());
+        let (listener, own_rules, own_guards, cleared, text, leases, deliveries) = Default::default();
+        Running {
+            destination,
+            frontend: Arc::new(Frontend { address: config.listen, tls: None }),
+            source: source.into(),
+            listen: config.listen,
+            listener,
+            listen_as_written: config.listen_as_written.clone(),
+            file: None,
+            set_aside: Vec::new(),
+            restores_file: false,
+            own_rules,
+            own_guards,
+            cleared,
+            text,
+            leases,
+            deliveries,
+        }
+    }
+
+    pub async fn configure(
+        &mut self,
+        mut config: ProxyConfig,
+        tls: ServerTls,
+        listener: Option<Arc<Listener>>,
+        seed: u64,
+        engine: &Engine,
+        source: &str,
+    ) {
+        let (name, before) = (&config.name.clone(), self.destination.snapshot());
+        let is_new_listener = listener.as_ref().map(Arc::as_ptr) != self.listener.as_ref().map(Arc::as_ptr);
+        let address = listener.as_ref().map_or(config.listen, |listener| listener.address);
+        if is_new_listener || before.upstream.config != config.upstream {
+            let (state, over) = (
+                if listener.is_some() { "listening" } else { "not listening" },
+                if tls.is_some() { " with TLS" } else { "" },
+            );
+            tracing::info!(proxy = name, source, "{state} on {address}{over}, forwarding to {}", config.upstream);
+            config.upstream.doubt().inspect(|doubt| tracing::warn!(proxy = name, "{doubt}"));
+        }
+        let mut rules = std::mem::take(&mut config.rules);
+        self.set_aside.append(&mut self.own_rules);
+        if source == super::CONFIGURATION {
+            if std::mem::replace(&mut self.text, config.text) != config.text {
+                self.cleared.clear();
+                self.lease_toxics(&config, seed, engine);
+            }
+            rules.retain(|rule| !self.cleared.contains(&rule.name));
+            self.own_rules = RuleSet::arm(rules, &std::mem::take(&mut self.set_aside), name, seed, &engine.metrics);
+            self.leases.retain(|lease| lease.holder != Leaseholder::Proxy);
+            (self.file, self.restores_file, self.source) = (Some(config.clone()), false, source.into());
+        }
+        self.listen_as_written = config.listen_as_written.filter(|_| listener.is_none());
+        self.own_guards = ActiveGuard::all(config.guards, &self.own_guards, name, &engine.metrics);
+        (self.listen, self.listener) = (config.listen, listener);
+        let is_new_frontend = is_new_listener || tls.is_some() || self.frontend.tls.is_some();
+        self.frontend = Arc::new(Frontend { address, tls });
+
+        let upstream = if before.upstream.config == config.upstream {
+            before.upstream.clone()
+        } else {
+            Upstream::new(config.upstream, &self.destination.descriptors)
+        };
+        let routes = Arc::new(Routes::new(name, before.protocol(), config.routes, &engine.metrics));
+        let spools = engine.stores.of_proxy(name, &self.own_guards, &upstream.config);
+        self.deliveries.retain(|_| Arc::ptr_eq(&before.upstream, &upstream));
+        let snapshot = Snapshot { spools, upstream, routes, ..Snapshot::clone(&before) };
+        self.put_in_force(snapshot, is_new_frontend, engine, source).await;
+        self.start_deliveries(engine);
+    }
+
+    /// Those of unchanged spools go on.
+    fn start_deliveries(&mut self, engine: &Engine) {
+        let (snapshot, mut before) = (self.destination.snapshot(), std::mem::take(&mut self.deliveries));
+        for spool in snapshot.spools.iter() {
+            let running = before.extract_if(.., |(old, _)| old.is_same(spool)).next();
+            self.deliveries.push(running.unwrap_or_else(|| {
+                let stop = CancellationToken::new();
+                let deliver = engine.stores.delivery(spool, &engine.metrics, stop.clone());
+                let (frontend, proxy, upstream) =
+                    (self.frontend.clone(), self.destination.clone(), snapshot.upstream.clone());
+                engine.workers.on_next(move || deliver(SpoolTransport::new(frontend, proxy, upstream)));
+                (spool.clone(), stop.drop_guard())
+            }));
+        }
+    }
+
+    /// For one that takes the place of `old`, which spoke another protocol.
+    pub fn inherit_file(&mut self, old: &mut Running, source: &str) {
+        if source != super::CONFIGURATION {
+            old.set_aside.append(&mut old.own_rules);
+        }
+        (self.file, self.text, self.source) = (old.file.take(), old.text, old.source.clone());
+        (self.set_aside, self.cleared) = (std::mem::take(&mut old.set_aside), std::mem::take(&mut old.cleared));
+    }
+
+    /// A file's toxics are leased like the API's, so that Toxiproxy's clients can change and remove them.
+    fn lease_toxics(&mut self, config: &ProxyConfig, seed: u64, engine: &Engine) {
+        self.leases.retain(|lease| {
+            let named = |toxic: &Toxic| config.toxics.iter().find(|wanted| wanted.name == toxic.name);
+            lease.toxic.as_ref().is_none_or(|toxic| {
+                named(toxic).map_or(&*lease.source != super::CONFIGURATION, |wanted| wanted == toxic)
+            })
+        });
+        for toxic in &config.toxics {
+            if self.leases.iter().all(|lease| lease.toxic.as_ref() != Some(toxic)) {
+                self.leases.push(engine.lease(
+                    &config.name,
+                    Terms::for_toxic(toxic.clone()),
+                    None,
+                    seed,
+                    super::CONFIGURATION,
+                ));
+            }
+        }
+    }
+
+    /// The settings in its file, if they are due to come back.
+    pub fn take_file_to_restore(&mut self) -> Option<ProxyConfig> {
+        if self.leases.iter().any(|lease| lease.holder == Leaseholder::Proxy)
+            || !std::mem::take(&mut self.restores_file)
+        {
+            return None;
+        }
+        Some(ProxyConfig {
+            rules: self.set_aside.iter().map(|armed| armed.rule.clone()).collect(),
+            ..self.file.clone()?
+        })
+    }
+
+    pub async fn listen_again(&mut self, engine: &Engine) -> Result<(), BindError> {
+        let address = self.listener.insert(Listener::open(bind(self.frontend.address)?, &engine.workers)).address;
+        (self.frontend, self.listen_as_written) =
+            (Arc::new(Frontend { address, tls: self.frontend.tls.clone() }), None);
+        self.put_in_force(Snapshot::clone(&self.destination.snapshot()), true, engine, "").await;
+        Ok(())
+    }
+
+    pub fn has_armed_since(&self, time: Instant) -> bool {
+        self.destination.snapshot().rules.all().iter().any(|armed| armed.since() >= time)
+    }
+
+    /// Its leases stay when it is configured anew, and the limits hold for the sum.
+    pub fn check_room_for(&self, config: &ProxyConfig) -> Result<(), ControlError> {
+        let leased = self.leased_names();
+        let rules = leased.len() + config.rules.iter().filter(|rule| !leased.contains(&*rule.name)).count();
+        check_counts(rules, config.guards.len() + self.leases.iter().map(|lease| lease.guards.len()).sum::<usize>())
+    }
+
+    pub fn leased_names(&self) -> HashSet<&str> {
+        names(self.leases.iter().flat_map(|lease| &lease.rules))
+    }
+
+    /// Takes out the file's rules of chosen names, until it is edited. Call [`Running::refresh`] next.
+    pub fn clear_own(&mut self, is_chosen: impl Fn(&str) -> bool) {
+        for rules in [&mut self.own_rules, &mut self.set_aside] {
+            self.cleared
+                .extend(rules.extract_if(.., |armed| is_chosen(&armed.rule.name)).map(|armed| armed.rule.name.clone()));
+        }
+    }
+
+    /// Takes out the leased rules of chosen names, with whatever else their leases hold.
+    pub fn clear_leased(&mut self, is_chosen: impl Fn(&str) -> bool) {
+        self.leases.retain_mut(|lease| !lease.rules.iter().any(|armed| is_chosen(&armed.rule.name)) || lease.revoke());
+    }
+
+    /// With the leases that have no rule.
+    pub fn clear_all(&mut self) {
+        self.clear_own(|_| true);
+        self.leases.retain_mut(Lease::revoke);
+    }
+
+    /// Resolves once what was added or cleared is in force.
+    pub async fn refresh(&mut self, engine: &Engine, source: &str) {
+        self.put_in_force(Snapshot::clone(&self.destination.snapshot()), false, engine, source).await;
+    }
+
+    /// Lifts its faults, and tells its connections to finish.
+    pub async fn retire(&mut self, engine: &Engine, source: &str) {
+        self.listener = None;
+        self.deliveries.clear();
+        self.clear_all();
+        self.refresh(engine, source).await;
+        downstream::notify(&engine.workers, &self.destination, Notice::Drain).await;
+    }
+
+    /// Its own rules that no leased rule stands in for, and then the leased ones.
+    fn rules_in_force(&mut self) -> Vec<Arc<Armed>> {
+        let leased = || self.leases.iter().flat_map(|lease| &lease.rules);
+        let taken = names(leased());
+        let own = self.own_rules.iter_mut().filter(|armed| !taken.contains(&*armed.rule.name)).map(|armed| {
+            if armed.state.is_lifted() {
+                *armed = Arc::new(armed.revived());
+            }
+            armed.clone()
+        });
+        own.chain(leased().cloned()).collect()
+    }
+
+    /// Waits for a worker only where a worker has to act, so that a change of plain rules never queues behind traffic.
+    async fn put_in_force(&mut self, rest: Snapshot, is_new_frontend: bool, engine: &Engine, source: &str) {
+        let (rules, workers) = (self.rules_in_force(), &engine.workers);
+        let guards: Arc<[_]> =
+            self.own_guards.iter().chain(self.leases.iter().flat_map(|lease| &*lease.guards)).cloned().collect();
+        let (armed, lifted) = difference(rest.rules.all(), &rules);
+        let (added, withdrawn) = difference(&rest.guards, &guards);
+        let is_same = rest.rules.all().iter().map(Arc::as_ptr).eq(rules.iter().map(Arc::as_ptr));
+        let rules = if is_same { rest.rules.clone() } else { Arc::new(RuleSet::new(rules)) };
+        self.destination.snapshot.store(Arc::new(Snapshot { rules, guards, ..rest }));
+
+        let is_outage = |armed: &Arc<Armed>| matches!(armed.rule.fault.step, Step::Outage(_));
+        if let Some(listener) =
+            self.listener.as_ref().filter(|_| is_new_frontend || armed.iter().chain(&lifted).any(is_outage))
+        {
+            listener.serve(self.frontend.clone(), self.destination.clone()).await;
+        }
+        if self.listener.is_none() && lifted.iter().any(is_outage) {
+            set_outage(workers, &self.destination, None).await;
+        }
+        // Open TCP connections draw for a rule as it is armed, ahead of any that come later.
+        if !armed.is_empty() && self.destination.snapshot().protocol() == Protocol::Tcp {
+            downstream::notify(workers, &self.destination, Notice::NewRules).await;
+        }
+        let proxy = &self.destination.name;
+        for lifted in lifted {
+            lifted.state.lift();
+            engine.note_fired(proxy, &lifted);
+            tracing::info!(proxy, rule = &*lifted.rule.name, source, "lifted");
+        }
+        armed.iter().for_each(|armed| {
+            tracing::info!(proxy, rule = &*armed.rule.name, source, "armed: {}{}", armed.rule, caveat(armed))
+        });
+        withdrawn.iter().for_each(|guard| tracing::info!(proxy, guard = &*guard.spec.name, source, "withdrawn"));
+        added
+            .iter()
+            .for_each(|guard| tracing::info!(proxy, guard = &*guard.spec.name, source, "guarding: {}", guard.spec));
+    }
+}
+
+pub fn names<'a>(rules: impl Iterator<Item = &'a Arc<Armed>>) -> HashSet<&'a str> {
+    rules.map(|armed| &*armed.rule.name).collect()
+}
+
+/// What has come, and what has gone.
+fn difference<T>(before: &[Arc<T>], after: &[Arc<T>]) -> (Vec<Arc<T>>, Vec<Arc<T>>) {
+    let missing = |these: &[Arc<T>], from: &[Arc<T>]| {
+        let from: HashSet<_> = from.iter().map(Arc::as_ptr).collect();
+        these.iter().filter(|one| !from.contains(&Arc::as_ptr(one))).cloned().collect()
+    };
+    (missing(after, before), missing(before, after))
+}
+
+fn caveat(armed: &Armed) -> &'static str {
+    match armed.rule.fault.step {
+        _ if armed.rule.has_expired() => "; its `until` has passed, so it will never fire",
+        Step::Outage(Outage::Blackhole) if net::can_drop_packets() => "; open connections go silent down to the ACKs",
+        Step::Outage(Outage::Blackhole) => "; open connections go silent but still ACK, for lack of CAP_NET_ADMIN",
+        _ => "",
+    }
+}

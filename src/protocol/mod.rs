@@ -1,0 +1,10 @@
+//! One module for each protocol. Each splits traffic into exchanges, describes one for the matchers, and passes a
+//! fault's abort on in its own terms.
+
+mod http;
+mod http1;
+mod http2;
+mod select;
+mod tcp;
+pub use http::SpoolTransport;
+pub use select::serve;

@@ -1,0 +1,114 @@
+//! The life of an accepted connection: faults at `accept`, TLS, the choice of protocol, and the end.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+
+use crate::fault::{FaultChain, Hold, Item};
+use crate::metrics::Outcome;
+use crate::net;
+use crate::net::{Accepted, End, Instant};
+use crate::relay::downstream::{Downstream, Frontend};
+use crate::relay::{Connection, Destination, Event, ExchangeGuard, Holder};
+use crate::spec::{Outage, Protocol, Traffic};
+
+pub fn start(destination: Arc<Destination>, frontend: Arc<Frontend>, accepted: Accepted) {
+    let peer = accepted.peer;
+    match accepted.into_socket() {
+        Ok(socket) => {
+            // Drawn here, so that connections on one worker draw in the order in which they arrived.
+            let chain = destination.snapshot.load().rules.for_accept(&Traffic::connection(peer.ip()), Instant::now());
+            tokio::task::spawn_local(supervise(
+                Connection::new(Downstream::new(frontend, destination, peer), socket),
+                chain,
+            ));
+        }
+        Err(error) => destination.report("listener", format_args!("cannot take a connection: {error}")),
+    }
+}
+
+/// Runs the connection, except while an outage forbids it.
+async fn supervise(connection: Connection, at_accept: FaultChain) {
+    let Connection { downstream, socket } = &connection;
+    let mut work = pin!(async {
+        let end = serve(&connection, at_accept).await.unwrap_or_else(|end| end);
+        Box::pin(socket.finish(end)).await;
+    });
+    let (mut is_silenced, mut has_left) = (false, false);
+    poll_fn(|cx| {
+        downstream.set_waker(cx.waker());
+        if is_silenced != (downstream.outage() == Some(Outage::Blackhole)) {
+            is_silenced = !is_silenced;
+            socket.drop_packets(is_silenced);
+        }
+        let polled = match downstream.cut() {
+            None if is_silenced => socket.poll_gone(cx).map(drop),
+            None => work.as_mut().poll(cx),
+            Some(end) => {
+                downstream.fate.set(Outcome::Injected);
+                socket.abandon(end);
+                Poll::Ready(())
+            }
+        };
+        connection.count_traffic();
+        if socket.peer_end().is_some() && !std::mem::replace(&mut has_left, true) {
+            downstream.trace(|| Event::Left);
+        }
+        polled
+    })
+    .await;
+    net::memory::release_when_quiet();
+}
+
+/// Either way, says how the connection is to end. Each stage is boxed, so that only the current one takes memory.
+async fn serve(connection: &Connection, at_accept: FaultChain) -> Result<End, End> {
+    if !at_accept.is_clear() {
+        Box::pin(pass_accept(connection, at_accept)).await?;
+    }
+    if let Some(config) = &connection.downstream.frontend.tls {
+        Box::pin(handshake(connection, config.clone())).await?;
+    }
+    Ok(crate::protocol::serve(connection).await)
+}
+
+async fn pass_accept(Connection { downstream, socket }: &Connection, mut chain: FaultChain) -> Result<(), End> {
+    let (snapshot, since) = (downstream.destination.snapshot(), Instant::now());
+    let is_tcp = snapshot.protocol() == Protocol::Tcp;
+    let exchange = ExchangeGuard::new(downstream, &snapshot, &Traffic::connection(downstream.peer.ip()), since);
+    let (mut holder, mut arrival) = (Holder::new(&exchange), Some(Item::Head));
+    drop(snapshot);
+    poll_fn(|cx| {
+        let passed = chain.poll(cx, &mut arrival, &|firing| exchange.note_fired(firing));
+        if let Poll::Ready(Item::Aborted(abort)) = passed {
+            exchange.settle(Outcome::Injected);
+            return Poll::Ready(Err(abort.ending.end()));
+        }
+        holder.set(chain.hold(), cx.waker());
+        match socket.poll_gone(cx) {
+            // A half-closed TCP client is still waiting for its reply.
+            Poll::Ready(End::Fin) if is_tcp && !matches!(chain.hold(), Hold::Stopped(_)) => passed.map(|_| Ok(())),
+            Poll::Ready(end) => Poll::Ready(Err(end)),
+            Poll::Pending => passed.map(|_| Ok(())),
+        }
+    })
+    .await?;
+    drop(holder);
+    exchange.discard();
+    downstream.held_at_accept.set(socket.has_unread().then(|| (since, Instant::now())));
+    Ok(())
+}
+
+async fn handshake(connection: &Connection, config: Arc<rustls::ServerConfig>) -> Result<(), End> {
+    let Connection { downstream, socket } = connection;
+    // A probe that connects and closes has not failed at anything.
+    connection.begins_with(b"\x16").await.ok_or(End::Fin)?;
+    socket.accept_tls(config).await.map_err(|error| {
+        let error = net::tls::explain(&error);
+        downstream.destination.report(
+            "caller_tls",
+            format_args!("the TLS handshake with the caller {} failed: {error}", downstream.peer),
+        );
+        End::Fin
+    })
+}

@@ -1,0 +1,203 @@
+//! The side that exchanges come from: an accepted connection, or a spool's delivery worker.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use slab::Slab;
+
+use super::destination::Destination;
+use super::hold::Holds;
+use super::trace::{Event, Trace};
+use super::upstream::Upstream;
+use super::worker::Workers;
+use crate::fault::{Abort, RuleState};
+use crate::metrics::Outcome;
+use crate::net::tls::Offer;
+use crate::net::{DialError, End, Instant, Socket, descriptors};
+use crate::spec::Outage;
+
+thread_local! {
+    /// This worker's callers, by proxy.
+    static DOWNSTREAMS: RefCell<HashMap<*const Destination, Slab<Weak<Downstream>>>> = RefCell::default();
+}
+
+const DESCRIPTOR_RETRY: Duration = Duration::from_millis(50);
+
+/// What a connection needs of its exchanges.
+pub trait OpenExchange: Any {
+    /// What it waits for may have changed.
+    fn note_cause(&self);
+}
+
+/// A listener's own settings.
+pub struct Frontend {
+    /// As bound, so never port 0.
+    pub address: SocketAddr,
+    pub tls: Option<Arc<rustls::ServerConfig>>,
+}
+
+pub struct Downstream {
+    pub frontend: Arc<Frontend>,
+    pub destination: Arc<Destination>,
+    pub peer: SocketAddr,
+    pub exchanges: RefCell<Slab<Weak<dyn OpenExchange>>>,
+    /// Of all its exchanges together.
+    pub holds: Holds,
+    /// How exchanges count that go down with the connection.
+    pub fate: Cell<Outcome>,
+    /// From when until when, if the caller had spoken by then. An exchange that was waiting counts from the start.
+    pub held_at_accept: Cell<Option<(Instant, Instant)>>,
+    outage: Cell<Option<Outage>>,
+    draining: Cell<bool>,
+    must_close: Cell<bool>,
+    waker: RefCell<Waker>,
+    slot: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Notice {
+    /// Finish what is in flight, and close.
+    Drain,
+    /// Close at once.
+    Close,
+    /// One of them acts without waiting for bytes.
+    NewRules,
+    Outage(Option<Outage>),
+}
+
+/// Tells every caller of `proxy`.
+pub async fn notify(workers: &Workers, destination: &Arc<Destination>, notice: Notice) {
+    let destination = destination.clone();
+    let tell = move || {
+        DOWNSTREAMS.with_borrow(|downstreams| {
+            let downstreams = downstreams.get(&Arc::as_ptr(&destination)).into_iter().flatten();
+            downstreams
+                .filter_map(|(_, downstream)| downstream.upgrade())
+                .for_each(|downstream| downstream.receive(notice));
+        });
+    };
+    workers.on_each(tell).await;
+}
+
+/// Begins or ends an outage for a destination's open connections, whichever listener they came through.
+pub async fn set_outage(workers: &Workers, destination: &Arc<Destination>, wanted: Option<(Outage, &Arc<RuleState>)>) {
+    if destination.set_outage(wanted) {
+        notify(workers, destination, Notice::Outage(destination.outage())).await;
+    }
+}
+
+impl Downstream {
+    pub fn new(frontend: Arc<Frontend>, destination: Arc<Destination>, peer: SocketAddr) -> Rc<Downstream> {
+        Rc::new_cyclic(|weak| Downstream {
+            slot: DOWNSTREAMS.with_borrow_mut(|downstreams| {
+                downstreams.entry(Arc::as_ptr(&destination)).or_default().insert(weak.clone())
+            }),
+            outage: destination.outage().into(),
+            frontend,
+            destination,
+            peer,
+            exchanges: RefCell::new(Slab::with_capacity(1)),
+            holds: Holds::default(),
+            fate: Cell::new(Outcome::Abandoned),
+            held_at_accept: Cell::default(),
+
+            draining: Cell::default(),
+            must_close: Cell::default(),
+            waker: RefCell::new(Waker::noop().clone()),
+        })
+    }
+
+    pub async fn connect(&self, upstream: &Upstream, offers: &[Offer<'_>]) -> Result<Socket, Abort> {
+        let mut has_waited = false;
+        loop {
+            match upstream.dial(self.frontend.address, offers).await {
+                // A failure here would be blamed on the upstream, so the caller waits, as those in the kernel's queue do.
+                Err(DialError::Connect(error)) if descriptors::are_exhausted(&error) => {
+                    if !std::mem::replace(&mut has_waited, true) {
+                        let what = "tarpit is out of descriptors, so calls wait: raise `ulimit -n`";
+                        self.destination.report("out_of_descriptors", what);
+                    }
+                    tokio::time::sleep(DESCRIPTOR_RETRY).await;
+                }
+                dialled => return dialled.map_err(|error| self.destination.upstream_failed(error.cause(), error)),
+            }
+        }
+    }
+
+    pub fn outage(&self) -> Option<Outage> {
+        self.outage.get()
+    }
+
+    /// How the connection has to end now, whatever it is doing.
+    pub fn cut(&self) -> Option<End> {
+        (self.outage() == Some(Outage::Refuse)).then_some(End::Reset).or(self.must_close.get().then_some(End::Fin))
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining.get()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.exchanges.borrow().is_empty()
+    }
+
+    pub fn set_waker(&self, waker: &Waker) {
+        self.waker.borrow_mut().clone_from(waker);
+    }
+
+    /// Makes the connection's task look again, unless `running` is that task.
+    pub fn wake(&self, running: &Waker) {
+        let waker = self.waker.borrow();
+        if !waker.will_wake(running) {
+            waker.wake_by_ref();
+        }
+    }
+
+    pub fn trace(&self, event: impl FnOnce() -> Event) {
+        if let Some(tap) = &self.destination.readers.tap {
+            let _ = tap.try_send(Trace {
+                port: self.frontend.address.port(),
+                peer: self.peer,
+                at: Instant::now(),
+                event: event(),
+            });
+        }
+    }
+
+    fn receive(&self, notice: Notice) {
+        match notice {
+            Notice::Drain => self.draining.set(true),
+            Notice::Close => self.must_close.set(true),
+            Notice::NewRules => {}
+            // A reset is not taken back.
+            Notice::Outage(_) if self.outage() == Some(Outage::Refuse) => {}
+            Notice::Outage(outage) => {
+                self.outage.set(outage);
+                let exchanges = self.exchanges.borrow();
+                exchanges
+                    .iter()
+                    .filter_map(|(_, exchange)| exchange.upgrade())
+                    .for_each(|exchange| exchange.note_cause());
+            }
+        }
+        self.wake(Waker::noop());
+    }
+}
+
+impl Drop for Downstream {
+    fn drop(&mut self) {
+        let key = Arc::as_ptr(&self.destination);
+        let _ = DOWNSTREAMS.try_with(|downstreams| {
+            let mut downstreams = downstreams.borrow_mut();
+            if downstreams.get_mut(&key).is_some_and(|slab| slab.try_remove(self.slot).is_some() && slab.is_empty()) {
+                downstreams.remove(&key);
+            }
+        });
+    }
+}

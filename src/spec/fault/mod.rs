@@ -1,0 +1,161 @@
+//! One file per fault. Each reads its keys and reduces to a [`Step`] at a [`Point`].
+
+mod close;
+mod corrupt;
+mod delay;
+mod discard;
+mod drip;
+mod ending;
+mod hang;
+mod outage;
+mod point;
+mod reply;
+mod reset;
+mod respond;
+mod starve;
+mod throttle;
+
+use std::fmt;
+use std::time::Duration;
+
+pub use delay::Latency;
+pub use discard::Loss;
+pub use ending::{Ending, Scope};
+pub use outage::Outage;
+pub use point::{Offset, Point, Stage};
+pub use reply::LocalReply;
+pub use respond::{read_headers, read_status};
+pub use throttle::Pace;
+
+use super::pool::PoolSize;
+use super::yaml::{ConfigError, Fields, Node};
+use crate::units::{Percent, Time};
+
+type Reader = fn(&Node, Protocol) -> Result<(Point, Step), ConfigError>;
+
+const KINDS: &[(&str, Reader)] = &[
+    ("delay", delay::read),
+    ("hang", hang::read),
+    ("reset", reset::read),
+    ("close", close::read),
+    ("respond", respond::read),
+    ("throttle", throttle::read),
+    ("drip", drip::read),
+    ("corrupt", corrupt::read),
+    ("discard", discard::read),
+    ("outage", outage::read),
+    ("starve", starve::read),
+];
+
+/// What a proxy understands of its traffic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Http,
+    Tcp,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Fault {
+    pub kind: &'static str,
+    pub point: Point,
+    pub step: Step,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Step {
+    /// Everything passes later by the same time.
+    Delay(Latency),
+    /// Nothing passes until the rule is lifted.
+    Hang(Scope),
+    /// Like `Hang`, but the sender's FIN waits behind its bytes and does not end the connection.
+    Stall,
+    /// Nothing passes for a time, and then the exchange ends.
+    End { after: Duration, ending: Ending },
+    /// Bytes pass in pieces, on a timetable.
+    Pace(Pace),
+    /// This share of the bytes is inverted.
+    Corrupt(f64),
+    /// Bytes are thrown away.
+    Discard(Loss),
+    /// Nothing passes without a worker, which is then kept busy for `hold` and until the exchange ends.
+    Starve { pool: PoolSize, hold: Duration },
+    /// Carried out by the listener, not by a fault chain.
+    Outage(Outage),
+}
+
+impl Fault {
+    pub fn new(kind: &'static str, point: Point, step: Step) -> Fault {
+        Fault { kind, point, step }
+    }
+
+    /// One that ends the exchange as soon as its point is reached.
+    pub fn ending(kind: &'static str, point: Point, ending: Ending) -> Fault {
+        Fault::new(kind, point, Step::End { after: Duration::ZERO, ending })
+    }
+
+    pub fn keys() -> impl Iterator<Item = &'static str> {
+        KINDS.iter().map(|(kind, _)| *kind)
+    }
+
+    /// Reads the one fault among a rule's keys.
+    pub fn read(rule: &Fields, protocol: Protocol) -> Result<Fault, ConfigError> {
+        let mut given = KINDS.iter().filter_map(|(kind, read)| Some((*kind, read, rule.get(kind)?)));
+        let Some((kind, read, node)) = given.next() else {
+            let kinds = Fault::keys().collect::<Vec<_>>().join(", ");
+            return Err(rule.error("", format!("this rule has no fault: add one of {kinds}")));
+        };
+        if let Some((second, ..)) = given.next() {
+            return Err(rule.error(second, format!("a rule has one fault: give `{kind}` and `{second}` a rule each")));
+        }
+        let (point, step) = read(node, protocol)?;
+        Ok(Fault { kind, point, step })
+    }
+
+    /// Whether it takes effect without waiting for bytes.
+    pub fn acts_on_idle_connections(&self) -> bool {
+        matches!((&self.step, self.point.offset), (Step::Discard(Loss::Everything { .. }), Some(Offset::Bytes(0))))
+    }
+
+    /// For a fault that was built, and so has not met the checks of a reader.
+    pub fn suits(&self, protocol: Protocol) -> bool {
+        protocol == Protocol::Tcp || !matches!(self.step, Step::Discard(_))
+    }
+
+    /// Whether only a gRPC call can make sense of it.
+    pub fn needs_grpc(&self) -> bool {
+        matches!(self.point.offset, Some(Offset::Messages(_)))
+            || matches!(&self.step, Step::End { ending: Ending::Respond(reply), .. } if reply.status.is_none())
+    }
+}
+
+/// The keys of a fault, whose short form gives the key `main`.
+fn fields<'a>(node: &'a Node, main: &'a str, known: &[&[&str]]) -> Result<Fields<'a>, ConfigError> {
+    node.fields_or_short(main, &known.concat())
+}
+
+fn refuse_on_tcp(fields: &Fields, keys: &[&str], protocol: Protocol) -> Result<(), ConfigError> {
+    match protocol {
+        Protocol::Tcp => fields.forbid(keys, "needs an HTTP upstream, and this one is raw TCP"),
+        Protocol::Http => Ok(()),
+    }
+}
+
+/// The alternate form adds what may be secret.
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.kind)?;
+        match &self.step {
+            Step::Delay(latency) => write!(f, " {latency}")?,
+            Step::Hang(scope) => scope.fmt(f)?,
+            Step::Stall => {}
+            Step::End { after: Duration::ZERO, ending } => ending.fmt(f)?,
+            Step::End { after, ending } => ending.fmt(f).and_then(|()| write!(f, " after {}", Time(*after)))?,
+            Step::Pace(pace) => write!(f, " {pace}")?,
+            Step::Corrupt(share) => write!(f, " {} of the bytes", Percent(*share))?,
+            Step::Discard(loss) => write!(f, " {loss}")?,
+            Step::Starve { pool, hold } => write!(f, " with {pool}, each held {}", Time(*hold))?,
+            Step::Outage(outage) => return write!(f, " ({outage})"),
+        }
+        write!(f, " at {}", self.point)
+    }
+}

@@ -1,0 +1,41 @@
+//! A reply that tarpit gives in the upstream's place.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+
+use crate::metrics::Code;
+
+/// An answer of tarpit's own. A gRPC call gets `grpc_status` where there is one; all others get `status`.
+#[derive(Debug, Default, PartialEq)]
+pub struct LocalReply {
+    pub status: Option<StatusCode>,
+    pub grpc_status: Option<u8>,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl LocalReply {
+    /// With `grpc_status` for gRPC calls, if given.
+    pub fn plain(status: StatusCode, grpc_status: Option<u8>, text: &str) -> Arc<LocalReply> {
+        let body = format!("tarpit: {text}\n").into();
+        Arc::new(LocalReply { status: Some(status), grpc_status, headers: HeaderMap::new(), body })
+    }
+}
+
+/// The alternate form adds what may be secret.
+impl fmt::Display for LocalReply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let codes = [self.status.map(|status| Code::Http(status.as_u16())), self.grpc_status.map(Code::Grpc)];
+        codes.iter().flatten().try_for_each(|code| write!(f, " {code}"))?;
+        if f.alternate() {
+            self.headers
+                .iter()
+                .try_for_each(|(name, value)| write!(f, " {name}={}", value.as_bytes().escape_ascii()))?;
+            write!(f, " {}", self.body.escape_ascii())?;
+        }
+        Ok(())
+    }
+}

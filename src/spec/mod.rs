@@ -1,0 +1,35 @@
+//! Configuration as plain values that can be cloned and compared, and the reading of them from YAML.
+
+pub mod config;
+mod conflicts;
+mod fault;
+mod files;
+mod guard;
+mod pool;
+mod proxy;
+mod rule;
+mod tls;
+mod toxic;
+mod toxiproxy;
+pub mod upstream;
+mod watch;
+pub mod yaml;
+pub use config::{Config, Inputs, MAX_PROXIES, ProxyFlags, is_experiment};
+pub use conflicts::check_conflicts;
+pub use fault::{
+    Ending, Fault, Latency, LocalReply, Loss, Offset, Outage, Pace, Point, Protocol, Scope, Stage, Step, read_headers,
+    read_status,
+};
+pub use files::Files;
+pub use guard::{Breaker, Bulkhead, Guard, Kind, MAX_GUARDS, ReplyTo, Retry, RetryOn, SpoolConfig, Timeout};
+pub use pool::{MAX_WORKERS, PoolSize};
+pub use proxy::{OTHER_ROUTE, ProxyConfig, Route};
+pub use rule::{
+    Clue, Field, MAX_RULES, MatchContext, Matcher, Rule, Schedule, Statuses, Traffic, Verdict, authority, host_forms,
+    octets, read_method, read_name, stable_hash,
+};
+pub use tls::{ListenerTls, read_client_tls};
+pub use toxic::{GoObject, Toxic, ToxicError};
+pub use toxiproxy::toxiproxy_address;
+pub use upstream::{Scheme, UpstreamConfig, read_url, split_path};
+pub use watch::Watcher;

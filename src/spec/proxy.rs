@@ -1,0 +1,120 @@
+//! One proxy.
+
+use std::net::SocketAddr;
+
+use super::fault::{Protocol, Stage};
+use super::files::Files;
+use super::guard::Guard;
+use super::rule::{MatchContext, Matcher, Rule, read_envoy_rules, read_name};
+use super::tls::ListenerTls;
+use super::toxic::Toxic;
+use super::upstream::UpstreamConfig;
+use super::yaml::{ConfigError, Fields, Node};
+use crate::net;
+
+/// The `route` label of traffic that no route matches.
+pub const OTHER_ROUTE: &str = "other";
+const MAX_ROUTES: usize = 1_000;
+const KEYS: [&str; 10] = [
+    "listen",
+    "upstream",
+    "routes",
+    "rules",
+    "guards",
+    "host",
+    "tls",
+    "upstream_tls",
+    "envoy_headers",
+    "always_replies",
+];
+
+#[derive(Clone)]
+pub struct ProxyConfig {
+    pub name: String,
+    pub listen: SocketAddr,
+    pub is_listening: bool,
+    /// `listen` as a Toxiproxy client wrote it, which that client expects back until the proxy has listened.
+    pub listen_as_written: Option<String>,
+    pub tls: Option<ListenerTls>,
+    pub upstream: UpstreamConfig,
+    pub routes: Vec<Route>,
+    pub rules: Vec<Rule>,
+    pub guards: Vec<Guard>,
+    /// Those of a Toxiproxy file.
+    pub toxics: Vec<Toxic>,
+    /// A hash of the file that it stands in.
+    pub text: u64,
+}
+
+#[derive(Clone)]
+pub struct Route {
+    pub name: String,
+    pub matcher: Matcher,
+    /// Long-lived on purpose, so not counted as stuck.
+    pub streaming: bool,
+}
+
+impl ProxyConfig {
+    /// Without TLS, routes, rules or guards.
+    pub fn new(name: &str, listen: SocketAddr, upstream: UpstreamConfig) -> ProxyConfig {
+        let (name, (listen_as_written, tls, routes, rules, guards, toxics, text)) = (name.into(), Default::default());
+        ProxyConfig {
+            name,
+            listen,
+            is_listening: true,
+            listen_as_written,
+            tls,
+            upstream,
+            routes,
+            rules,
+            guards,
+            toxics,
+            text,
+        }
+    }
+
+    pub fn read(name: &Node, node: &Node, files: &mut Files) -> Result<ProxyConfig, ConfigError> {
+        let (name, fields) = (name.read(read_name)?, node.fields(&KEYS)?);
+        let listen = fields.require("listen", "8081")?.read(net::listen_address)?;
+        let mut proxy = ProxyConfig::new(&name, listen, UpstreamConfig::read(&fields, files)?);
+        let protocol = proxy.upstream.scheme.protocol();
+        proxy.routes = fields.with("routes", |routes| read_routes(routes, protocol))?.unwrap_or_default();
+        proxy.read_rules_and_guards(&fields, files)?;
+        proxy.tls = fields.with("tls", |node| ListenerTls::read(node, proxy.automatic_tls(), files))?.flatten();
+        Ok(ProxyConfig { text: node.source_hash(), ..proxy })
+    }
+
+    /// They may name the routes that it has by now.
+    pub fn read_rules_and_guards(&mut self, fields: &Fields, files: &Files) -> Result<(), ConfigError> {
+        let routes: Vec<_> = self.routes.iter().map(|route| route.name.clone()).chain([OTHER_ROUTE.into()]).collect();
+        let context =
+            MatchContext { protocol: self.upstream.scheme.protocol(), stage: Stage::Request, routes: Some(&routes) };
+        let list = |key| fields.with(key, Node::list).map(Option::unwrap_or_default);
+        self.rules = Rule::read_all(list("rules")?, context)?;
+        self.rules.extend(fields.with("envoy_headers", |node| read_envoy_rules(node, context))?.unwrap_or_default());
+        self.guards = Guard::read_all(list("guards")?, context, !files.are_forbidden)?;
+        Ok(())
+    }
+
+    /// What `tls: auto` means for it.
+    pub fn automatic_tls(&self) -> ListenerTls {
+        let known_as = [&self.name, &self.upstream.endpoint.host, &self.listen.ip().to_string()];
+        ListenerTls::automatic(self.upstream.scheme.protocol(), &known_as.map(String::as_str))
+    }
+}
+
+fn read_routes(node: &Node, protocol: Protocol) -> Result<Vec<Route>, ConfigError> {
+    if let Some((extra, _)) = node.entries()?.get(MAX_ROUTES) {
+        return Err(extra.error(format!("a proxy takes at most {MAX_ROUTES} routes")));
+    }
+    let read = |(name, node): &(Node, Node)| {
+        let fields = Matcher::filled(node)?.fields(&[&Matcher::KEYS[..], &["streaming"]].concat())?;
+        fields.forbid(&["route", "status"], "cannot select a route, which is chosen from the request alone")?;
+        Ok(Route {
+            name: name.read(read_name)?,
+            matcher: Matcher::from_fields(&fields, MatchContext { protocol, stage: Stage::Request, routes: None })?,
+            streaming: fields.with("streaming", Node::flag)?.unwrap_or(false),
+        })
+    };
+    node.entries()?.iter().map(read).collect()
+}

@@ -1,0 +1,228 @@
+//! A rule as it is written: one fault, the traffic that it hits, and when.
+
+mod clue;
+mod envoy;
+mod matcher;
+mod pattern;
+mod schedule;
+mod statuses;
+mod traffic;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::Hasher;
+use std::sync::Arc;
+
+pub use clue::{Clue, Field, octets};
+pub use envoy::read_envoy_rules;
+pub use matcher::{MatchContext, Matcher, Verdict, authority, host_forms, read_method};
+pub use schedule::Schedule;
+use siphasher::sip::SipHasher13;
+pub use statuses::Statuses;
+pub use traffic::Traffic;
+
+use super::fault::{Fault, Point, Protocol, Stage, Step};
+use super::yaml::{ConfigError, Fields, Node};
+use crate::units;
+use crate::units::Percent;
+
+const KEYS: [&str; 7] = ["name", "match", "chance", "every", "first", "max_active", "per"];
+/// macOS stores é as e and one of these.
+const COMBINING_ACCENTS: std::ops::RangeInclusive<char> = '\u{300}'..='\u{36f}';
+pub const MAX_RULES: usize = 10_000;
+
+/// One fault, plus when it fires.
+#[derive(Clone, PartialEq)]
+pub struct Rule {
+    /// Given, or else made from the content.
+    pub name: Arc<str>,
+    pub fault: Arc<Fault>,
+    written: Written,
+    pub matcher: Matcher,
+    pub chance: Option<f64>,
+    pub every: Option<u64>,
+    pub first: Option<u64>,
+    pub max_active: Option<u64>,
+    /// On TCP: drawn for each turn, not once for the connection.
+    pub per_turn: bool,
+    pub schedule: Schedule,
+    /// Each request chooses its own fault.
+    pub from_headers: Option<envoy::HeaderFault>,
+}
+
+/// A rule's keys as JSON. Two spellings of one rule are the same rule, so this takes no part in comparisons.
+#[derive(Clone, Default)]
+struct Written(Arc<str>);
+
+impl PartialEq for Written {
+    fn eq(&self, _: &Written) -> bool {
+        true
+    }
+}
+
+impl Rule {
+    /// Reads a proxy's rules, and gives each a name of its own.
+    pub fn read_all(nodes: &[Node], context: MatchContext) -> Result<Vec<Rule>, ConfigError> {
+        read_named(nodes, ("rules", MAX_RULES), |node| Rule::read(node, context), |rule| &mut rule.name)
+    }
+
+    /// Also returns whether it was given a name.
+    pub fn read(node: &Node, context: MatchContext) -> Result<(Rule, bool), ConfigError> {
+        refuse_misplaced_keys(node)?;
+        let known: Vec<&str> = Fault::keys().chain(KEYS).chain(Schedule::KEYS).collect();
+        let fields = node.fields(&known)?;
+        let fault = Fault::read(&fields, context.protocol)?;
+        if matches!(fault.step, Step::Outage(_)) {
+            let keys = ["match", "chance", "every", "first", "max_active", "per", "ramp"];
+            fields.forbid(&keys, "does not apply to an outage, which hits the whole listener: remove it")?;
+        }
+        let context = MatchContext { stage: fault.point.stage, ..context };
+        let mut rule = Rule {
+            matcher: fields.with("match", |node| Matcher::read(node, context))?.unwrap_or_default(),
+            chance: fields.read("chance", units::share)?,
+            every: fields.read("every", units::count)?,
+            first: fields.read("first", units::count)?,
+            max_active: fields.read("max_active", units::count)?,
+            per_turn: read_per_turn(&fields, &fault, context.protocol)?,
+            schedule: Schedule::read(&fields)?,
+            written: Written(node.to_json_as_written().to_string().into()),
+            ..Rule::always("", fault)
+        };
+        let name = fields.read("name", read_name)?;
+        let is_named = name.is_some();
+        let from_content = || format!("{}-{:06x}", rule.fault.kind, stable_hash(&[&format!("{rule:#}")]) >> 40);
+        rule.name = name.unwrap_or_else(from_content).into();
+        Ok((rule, is_named))
+    }
+
+    /// A rule that hits all traffic, all the time.
+    pub fn always(name: &str, fault: Fault) -> Rule {
+        Rule {
+            name: name.into(),
+            fault: Arc::new(fault),
+            written: Written::default(),
+            matcher: Matcher::default(),
+            chance: None,
+            every: None,
+            first: None,
+            max_active: None,
+            per_turn: false,
+            schedule: Schedule::default(),
+            from_headers: None,
+        }
+    }
+
+    pub fn with_chance(self, chance: Option<f64>) -> Rule {
+        Rule { chance, ..self }
+    }
+
+    /// Its keys, with variables as they were written and with any credentials. Null if it was not read from keys.
+    pub fn written(&self) -> serde_json::Value {
+        serde_json::from_str(&self.written.0).unwrap_or_default()
+    }
+
+    /// Whether it fires only if a request asks for it, so that staying silent is no surprise.
+    pub fn is_on_request(&self) -> bool {
+        self.from_headers.is_some()
+    }
+
+    /// Whether the rule's `until` has passed.
+    pub fn has_expired(&self) -> bool {
+        self.schedule.has_expired()
+    }
+}
+
+/// Reads a list in which each item ends up with a name of its own. `read` also says whether its name was given.
+pub fn read_named<T>(
+    nodes: &[Node],
+    (what, limit): (&str, usize),
+    read: impl Fn(&Node) -> Result<(T, bool), ConfigError>,
+    name_of: fn(&mut T) -> &mut Arc<str>,
+) -> Result<Vec<T>, ConfigError> {
+    if let Some(extra) = nodes.get(limit) {
+        return Err(extra.error(format!("a proxy takes at most {limit} {what}")));
+    }
+    let mut uses = HashMap::new();
+    let read = |node: &Node| {
+        let (mut item, is_named) = read(node)?;
+        let name = name_of(&mut item);
+        while let copy @ 2.. = *uses.entry(name.clone()).and_modify(|uses| *uses += 1).or_insert(1) {
+            if is_named {
+                return Err(node.error(format!("two {what} are named `{name}`: rename one")));
+            }
+            *name = format!("{name}-{copy}").into();
+        }
+        Ok(item)
+    };
+    nodes.iter().map(read).collect()
+}
+
+/// Names become label values, header values and parts of URLs.
+pub fn read_name(text: &str) -> Result<String, String> {
+    let name = text.trim();
+    let is_plain = |c: char| c.is_alphanumeric() || COMBINING_ACCENTS.contains(&c) || " -_.:=%+@".contains(c);
+    match (1..=100).contains(&name.len()) && name.chars().all(is_plain) {
+        true => Ok(name.to_owned()),
+        false => Err(format!("`{text}` cannot be a name: use up to 100 letters, digits, spaces and -_.:=%+@")),
+    }
+}
+
+/// The same on every platform and in every release, as seeds and generated names must be.
+pub fn stable_hash(parts: &[&str]) -> u64 {
+    let mut hasher = SipHasher13::new();
+    for part in parts {
+        hasher.write(part.as_bytes());
+        hasher.write(&[0xff]);
+    }
+    hasher.finish()
+}
+
+fn read_per_turn(fields: &Fields, fault: &Fault, protocol: Protocol) -> Result<bool, ConfigError> {
+    if protocol == Protocol::Http {
+        fields.forbid(&["per"], "is for TCP: an HTTP rule draws for each request")?;
+    } else if fault.point.stage == Stage::Accept {
+        fields.forbid(&["per"], "does not apply at `accept`, which happens once for a connection")?;
+    }
+    let per_turn = fields.with("per", |per| per.choice(&[("connection", false), ("turn", true)]))?;
+    match (&fault.step, per_turn) {
+        (Step::Starve { .. }, Some(false)) => {
+            Err(fields.error("per", "`starve` takes a worker for each turn: remove `per`"))
+        }
+        (Step::Starve { .. }, _) => Ok(protocol == Protocol::Tcp),
+        (_, per_turn) => Ok(per_turn.unwrap_or(false)),
+    }
+}
+
+/// Keys that exist, but one level further in.
+fn refuse_misplaced_keys(rule: &Node) -> Result<(), ConfigError> {
+    for (key, _) in rule.entries()? {
+        let name = key.text()?;
+        if Point::KEYS.contains(&name) || name == "after" {
+            return Err(
+                key.error(format!("`{name}` belongs inside the fault, as in `delay: {{ by: 1s, at: response }}`"))
+            );
+        }
+        if Matcher::KEYS.contains(&name) {
+            return Err(key.error(format!("`{name}` belongs inside `match`: write `match: {{ {name}: ... }}`")));
+        }
+    }
+    Ok(())
+}
+
+/// One line that says it all, except what may be secret. The alternate form has that too, and gives a rule its generated name.
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.from_headers {
+            Some(fault) => fault.fmt(f)?,
+            None => self.fault.fmt(f)?,
+        }
+        if !self.matcher.is_empty() {
+            f.write_str(" if ").and_then(|()| self.matcher.fmt(f))?;
+        }
+        self.chance.iter().try_for_each(|chance| write!(f, ", chance {}", Percent(*chance)))?;
+        for (key, count) in [("every", self.every), ("first", self.first), ("max_active", self.max_active)] {
+            count.iter().try_for_each(|count| write!(f, ", {key} {count}"))?;
+        }
+        write!(f, "{}{}", if self.per_turn { ", per turn" } else { "" }, self.schedule)
+    }
+}

@@ -1,0 +1,220 @@
+//! Where a proxy sends its traffic.
+
+use std::fmt;
+use std::sync::Arc;
+
+use http::uri::Authority;
+
+use super::fault::Protocol;
+use super::files::Files;
+use super::tls;
+use super::yaml::{ConfigError, Fields, Node, unknown};
+use crate::net::Endpoint;
+use crate::net::tls::{Trust, UpstreamTls};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    Http,
+    Https,
+    H2c,
+    Tcp,
+    Tls,
+}
+
+const SCHEMES: [(&str, Scheme); 5] = [
+    ("http", Scheme::Http),
+    ("https", Scheme::Https),
+    ("h2c", Scheme::H2c),
+    ("tcp", Scheme::Tcp),
+    ("tls", Scheme::Tls),
+];
+
+const OTHER_PORTS: [(u16, &str); 12] = [
+    (1433, "SQL Server"),
+    (1521, "Oracle"),
+    (1883, "MQTT"),
+    (3306, "MySQL"),
+    (4222, "NATS"),
+    (5432, "PostgreSQL"),
+    (5672, "RabbitMQ"),
+    (6379, "Redis"),
+    (9042, "Cassandra"),
+    (9092, "Kafka"),
+    (11211, "Memcached"),
+    (27017, "MongoDB"),
+];
+
+#[derive(Clone)]
+pub struct UpstreamConfig {
+    pub scheme: Scheme,
+    pub endpoint: Endpoint,
+    /// The host and port as they were written, which Toxiproxy's clients expect back.
+    pub written: Arc<str>,
+    /// Sent in place of the caller's `Host`.
+    pub host: Option<Authority>,
+    pub tls: Option<Arc<UpstreamTls>>,
+    /// On TCP: every message of a caller gets a reply, so one that has had none is known to be waiting.
+    pub always_replies: bool,
+    /// Whether the scheme was left out, so that HTTP is only assumed.
+    pub is_scheme_assumed: bool,
+    /// Of the TLS settings and their files, to tell whether a reload changed them.
+    tls_hash: u64,
+}
+
+impl Scheme {
+    pub fn protocol(self) -> Protocol {
+        if matches!(self, Scheme::Tcp | Scheme::Tls) { Protocol::Tcp } else { Protocol::Http }
+    }
+
+    pub fn uses_tls(self) -> bool {
+        matches!(self, Scheme::Https | Scheme::Tls)
+    }
+
+    pub fn default_port(self) -> Option<u16> {
+        match self {
+            Scheme::Http | Scheme::H2c => Some(80),
+            Scheme::Https => Some(443),
+            Scheme::Tcp | Scheme::Tls => None,
+        }
+    }
+}
+
+impl UpstreamConfig {
+    /// With every setting at its default.
+    pub fn from_url(text: &str) -> Result<UpstreamConfig, String> {
+        let upstream = UpstreamConfig::before_tls(text)?;
+        let tls =
+            upstream.scheme.uses_tls().then(|| UpstreamTls::new(&upstream.endpoint.host, Trust::System, None, &[]));
+        Ok(UpstreamConfig { tls: tls.transpose()?.map(Arc::new), ..upstream })
+    }
+
+    fn before_tls(text: &str) -> Result<UpstreamConfig, String> {
+        let (scheme, endpoint) = read_url(text)?;
+        let upstream = UpstreamConfig::plain(scheme, endpoint.clone(), &endpoint.to_string());
+        let host = upstream.authority().filter(|_| scheme == Scheme::Https);
+        Ok(UpstreamConfig { host, is_scheme_assumed: !text.contains("://"), ..upstream })
+    }
+
+    pub(super) fn read(proxy: &Fields, files: &mut Files) -> Result<UpstreamConfig, ConfigError> {
+        let node = proxy.require("upstream", "localhost:8080")?;
+        let mut upstream = node.read(UpstreamConfig::before_tls)?;
+        if upstream.scheme.uses_tls() {
+            let (tls, hash) = tls::read_client_tls(proxy.get("upstream_tls"), node, &upstream.endpoint.host, files)?;
+            (upstream.tls, upstream.tls_hash) = (Some(Arc::new(tls)), hash);
+        } else {
+            proxy.forbid(&["upstream_tls"], "needs an upstream that starts with `https://` or `tls://`")?;
+        }
+        if upstream.scheme.protocol() == Protocol::Tcp {
+            proxy.forbid(&["host"], "needs an HTTP upstream, and this one is raw TCP")?;
+        } else {
+            proxy.forbid(&["always_replies"], "is for raw TCP: on HTTP every request has an answer")?;
+        }
+        upstream.always_replies = proxy.with("always_replies", Node::flag)?.unwrap_or(false);
+        let host = proxy.read("host", |text| match text.trim().to_lowercase().as_str() {
+            "keep" => Ok(None),
+            "upstream" => Ok(upstream.authority()),
+            _ => {
+                text.trim().parse().map(Some).map_err(|_| format!("`{text}` is not `keep`, `upstream` or a host name"))
+            }
+        })?;
+        upstream.host = host.unwrap_or(upstream.host);
+        Ok(upstream)
+    }
+
+    pub fn plain(scheme: Scheme, endpoint: Endpoint, written: &str) -> UpstreamConfig {
+        UpstreamConfig {
+            scheme,
+            endpoint,
+            written: written.into(),
+            host: None,
+            tls: None,
+            tls_hash: 0,
+            always_replies: false,
+            is_scheme_assumed: false,
+        }
+    }
+
+    /// What to write for an upstream that does not speak HTTP.
+    pub fn tcp_advice(&self) -> String {
+        let scheme = if self.tls.is_some() { "tls" } else { "tcp" };
+        format!(
+            "if this is a database or another protocol than HTTP, write the upstream as `{scheme}://{}`",
+            self.endpoint
+        )
+    }
+
+    /// A warning for an upstream that is taken for HTTP, although its port is known for another protocol.
+    pub fn doubt(&self) -> Option<String> {
+        let (_, name) = OTHER_PORTS.iter().find(|(port, _)| self.is_scheme_assumed && *port == self.endpoint.port)?;
+        Some(format!("an upstream without a scheme is taken for HTTP, but its port is {name}'s: {}", self.tcp_advice()))
+    }
+
+    /// What a stored message remembers it by, so this is part of the spool's format.
+    pub fn identity(&self) -> String {
+        match self.host.as_ref().filter(|host| Some(*host) != self.authority().as_ref()) {
+            Some(host) => format!("{self} as {host}"),
+            None => self.to_string(),
+        }
+    }
+
+    /// The upstream's own name, as a `Host` header gives it.
+    pub fn authority(&self) -> Option<Authority> {
+        let full = self.endpoint.to_string();
+        let short = self.scheme.default_port().and_then(|port| full.strip_suffix(&format!(":{port}")));
+        short.unwrap_or(&full).parse().ok()
+    }
+}
+
+impl PartialEq for UpstreamConfig {
+    fn eq(&self, other: &Self) -> bool {
+        (self.scheme, &self.endpoint, &self.written, &self.host, self.tls_hash, self.always_replies)
+            == (other.scheme, &other.endpoint, &other.written, &other.host, other.tls_hash, other.always_replies)
+    }
+}
+
+pub fn read_url(text: &str) -> Result<(Scheme, Endpoint), String> {
+    let (scheme, address) = text.trim().split_once("://").unwrap_or(("http", text.trim()));
+    let scheme = scheme.to_ascii_lowercase();
+    let Some((_, scheme)) = SCHEMES.into_iter().find(|(name, _)| *name == scheme) else {
+        return Err(match scheme.as_str() {
+            "ws" => "WebSocket starts as HTTP: write `http://`".into(),
+            "wss" | "grpcs" => format!("`{scheme}` is HTTP over TLS: write `https://`"),
+            "postgres" | "postgresql" | "mysql" | "redis" | "amqp" | "mongodb" => {
+                format!("tarpit relays `{scheme}` as raw TCP: write `tcp://HOST:PORT`")
+            }
+            "grpc" => "gRPC is HTTP/2: write `h2c://`, or `https://` with TLS".into(),
+            _ => unknown("scheme", &scheme, SCHEMES.iter().map(|(name, _)| *name)),
+        });
+    };
+    let address = address.strip_suffix('/').unwrap_or(address);
+    if address.contains('@') {
+        return Err(
+            "an upstream takes no credentials, since callers' own pass through: give only the host and port".into()
+        );
+    }
+    if address.contains(['/', '?', '#']) {
+        return Err("an upstream takes no path, since callers' own pass through: give only the host and port".into());
+    }
+    match Endpoint::parse(address, scheme.default_port())? {
+        Endpoint { port: 0, .. } => Err("nothing listens on port 0: give the upstream's real port".into()),
+        endpoint => Ok((scheme, endpoint)),
+    }
+}
+
+/// Splits `http://host/path?query` or `name/path` where the path begins.
+pub fn split_path(text: &str) -> (&str, &str) {
+    let start = text.find("://").filter(|at| !text[..*at].contains('/')).map_or(0, |at| at + 3);
+    text.split_at(text[start..].find(['/', '?']).map_or(text.len(), |at| start + at))
+}
+
+impl fmt::Display for Scheme {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(SCHEMES[*self as usize].0)
+    }
+}
+
+impl fmt::Display for UpstreamConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", self.scheme, self.endpoint)
+    }
+}
