@@ -49,7 +49,7 @@ impl RuleState {
         }
     }
 
-    /// A state for the same rule after this one has been lifted. It counts on from here.
+    /// The state for this rule when it is armed again after a lift. It keeps the `fired` count.
     pub fn successor(&self, step: &Step) -> RuleState {
         let fresh = RuleState::new(self.name.clone(), self.meter.clone(), Some(self.max_active), step);
         RuleState { fired: self.fired().into(), ..fresh }
@@ -110,7 +110,7 @@ pub struct Firing {
     pub(super) ramp: Option<Ramp>,
     pub(super) has_corrupted: bool,
     pub(super) state: Arc<RuleState>,
-    /// A place under a limit that several rules share. It is given back with the exchange's last such firing.
+    /// A slot under a limit that several rules share. The exchange's last firing to hold it frees it.
     pub place: Option<Rc<Place>>,
     /// When the rule's time is up, which lifts it too.
     until: Option<Instant>,

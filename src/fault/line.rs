@@ -14,7 +14,7 @@ pub struct SharedLine {
 }
 
 impl SharedLine {
-    /// When a piece that takes `time` will have crossed.
+    /// Books a piece that takes `time`, and returns when it will have passed.
     pub fn book(&mut self, time: Duration, now: Instant) -> Instant {
         let start = self.free_at.filter(|free_at| now <= *free_at + CATCH_UP).unwrap_or(now);
         *self.free_at.insert(start + time)

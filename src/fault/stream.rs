@@ -12,11 +12,11 @@ use crate::spec::Ending;
 
 #[derive(Clone, Debug)]
 pub enum Item {
-    /// Stands for an HTTP head, or for a new connection: what it stands for moves on when this has passed.
+    /// A marker for an HTTP head or a new connection, which is held until the marker has passed the chain.
     Head,
     /// Never empty.
     Data(Bytes),
-    /// The last item, like the two below.
+    /// `Trailers`, `End` and `Aborted` each end the stream.
     Trailers(Box<HeaderMap>),
     End,
     Aborted(Abort),
@@ -41,7 +41,7 @@ pub trait Source {
         false
     }
 
-    /// Whether the receiver can tell as much from a declared length, which leaves a fault nothing to withhold.
+    /// Whether the declared length has been sent, which leaves a fault nothing to withhold.
     fn is_spent(&self) -> bool {
         false
     }
@@ -67,7 +67,7 @@ impl Body {
         Body::new(Layered { body: self, layer })
     }
 
-    /// A small answer has arrived whole by now, and reading it keeps the upstream's connection usable.
+    /// Drains what is buffered. That is usually all of a small response, so its upstream connection can be reused.
     pub fn discard_what_has_arrived(&mut self) {
         let mut cx = Context::from_waker(Waker::noop());
         while !self.is_end() && matches!(self.poll_item(&mut cx), Poll::Ready(Item::Data(_))) {}
@@ -163,7 +163,7 @@ impl Source for Option<Bytes> {
     }
 }
 
-/// A mailbox. Whoever fills it polls again.
+/// A one-item source. It registers no waker, so whoever fills it must poll again.
 impl Source for Option<Item> {
     fn poll_item(&mut self, _: &mut Context<'_>) -> Poll<Item> {
         self.take().map_or(Poll::Pending, Poll::Ready)
@@ -184,7 +184,7 @@ pub enum Blame {
     Timeout(Arc<str>),
     /// Any other guard.
     Guard(Arc<str>),
-    /// With the cause, from a fixed set.
+    /// Holds the cause, which is one of a fixed set.
     Upstream(&'static str),
     Caller,
 }

@@ -24,7 +24,7 @@ pub struct Circuit {
     /// While open: when a probe may next go through.
     next_probe: Option<Instant>,
     is_probing: bool,
-    /// Rises with each change of state. A call from an earlier era says nothing about this one.
+    /// Rises with each change of state, so that calls admitted in an earlier state are ignored.
     era: u64,
     slices: VecDeque<Slice>,
 }
@@ -70,8 +70,8 @@ impl Breaker {
         outcome
     }
 
-    /// The era in which the call is let through, if it is. A probe that takes long is joined by another in
-    /// time, and the first to end decides.
+    /// Returns the current era if the call may pass. If a probe outlasts `open_for`, another is admitted, and the first
+    /// to end decides.
     fn admit(&self, circuit: &mut Circuit, now: Instant) -> Option<u64> {
         match circuit.next_probe {
             Some(at) if now < at => return None,
@@ -112,7 +112,7 @@ impl Breaker {
     }
 }
 
-/// Counts a call once. One that is given up on, by its caller or by a timer further out, has failed.
+/// Counts a call once. A call that its caller or an outer timeout abandons counts as failed.
 struct Verdict<'a> {
     breaker: &'a Breaker,
     guard: &'a ActiveGuard,

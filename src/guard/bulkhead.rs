@@ -34,5 +34,5 @@ impl Bulkhead {
     }
 }
 
-/// The place stays taken for as long as the answer's body lives.
+/// Holds the bulkhead's slot until the response's body is dropped.
 impl Layer for Worker {}

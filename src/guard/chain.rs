@@ -12,7 +12,7 @@ use crate::grpc;
 use crate::net::Instant;
 use crate::spec::{Ending, Kind, MAX_GUARDS, SpoolConfig, Traffic};
 
-/// An answer of tarpit's own is an `Err` too, even a spool's 202.
+/// A local reply is an `Err` too, even a spool's 202.
 pub type CallResult = Result<Response<Body>, Abort>;
 
 /// What lies behind a guard: further guards, the faults and the upstream.
@@ -58,7 +58,7 @@ impl<'a, N: Next> Chain<'a, N> {
         Chain { guards, active, inner }
     }
 
-    /// Only those that are listed after `spool`, and are not spools themselves.
+    /// Keeps only the guards that are listed after `spool` and are not spools themselves.
     pub fn behind(self, spool: &Arc<ActiveGuard>) -> Self {
         let later = self.guards.iter().enumerate().skip_while(|(_, guard)| !Arc::ptr_eq(guard, spool));
         let wanted: u128 = later.filter(|(_, guard)| guard.spec.spool().is_none()).map(|(n, _)| 1 << n).sum();
@@ -100,7 +100,7 @@ pub fn status_of(outcome: &CallResult) -> Option<StatusCode> {
     }
 }
 
-/// A gRPC status that comes in place of an answer.
+/// The gRPC status of a trailers-only response or a local reply.
 pub fn grpc_status_of(outcome: &CallResult) -> Option<u8> {
     match outcome {
         Ok(response) => grpc::status_in(response.headers()),

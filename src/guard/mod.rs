@@ -33,13 +33,13 @@ use crate::spec::{Ending, Guard, Kind, LocalReply, Traffic};
 pub struct ActiveGuard {
     pub spec: Guard,
     pub meter: GuardMeter,
-    /// The places of a bulkhead.
+    /// A bulkhead's slots.
     pool: OnceLock<Arc<Pool>>,
     circuit: Mutex<Circuit>,
 }
 
 impl ActiveGuard {
-    /// Puts `guards` in force. One that is among `previous` unchanged keeps its state.
+    /// Activates `guards`. A guard that is unchanged from `previous` keeps its state.
     pub fn all(
         guards: Vec<Guard>,
         previous: &[Arc<ActiveGuard>],
@@ -84,7 +84,7 @@ impl ActiveGuard {
         if let Kind::Timeout(timeout) = &self.spec.kind { timeout.for_head() } else { None }
     }
 
-    /// How long it lets any call wait for an answer.
+    /// The timeout for a response's head, if this guard applies one to every call.
     pub fn general_limit(&self) -> Option<Duration> {
         self.turn_limit().filter(|_| self.spec.matcher.is_empty())
     }
@@ -93,7 +93,7 @@ impl ActiveGuard {
         self.meter.count(timeout::TIMED_OUT);
     }
 
-    /// How an exchange ends that took too long and can no longer be answered.
+    /// The abort for an exchange that timed out when it was too late for a local reply.
     pub fn cut_short(&self) -> Abort {
         timeout::ending(self, true)
     }

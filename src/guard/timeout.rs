@@ -83,7 +83,7 @@ pub fn ending(guard: &ActiveGuard, resets: bool) -> Abort {
     Abort { ending, blame: Blame::Timeout(guard.spec.name.clone()) }
 }
 
-/// An upload that is moving is not silence.
+/// Notes when the request's body last moved, so that an upload does not count as idle time.
 struct Upload(Rc<Cell<Instant>>);
 
 impl Layer for Upload {

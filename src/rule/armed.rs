@@ -25,7 +25,7 @@ use crate::spec::{Fault, Outage, PoolSize, Rule, Stage, Statuses, Step, Traffic,
 pub struct Armed {
     pub rule: Rule,
     pub state: Arc<RuleState>,
-    /// From the seed, the proxy and the rule's name. With n, it decides the nth match.
+    /// A hash of the seed, the proxy and the rule's name. The nth match draws from `key + n`.
     key: u64,
     matched: AtomicU64,
     timetable: Timetable,
@@ -121,7 +121,7 @@ impl Plan {
     }
 }
 
-/// Which rules have had their one draw for a TCP connection: the state of each, and the window in which it did.
+/// The rules already drawn for a TCP connection, each with the number of the window in which it was drawn.
 pub type Drawn = Vec<(Arc<RuleState>, u64)>;
 
 /// A proxy's rules, in order.
@@ -133,7 +133,7 @@ pub struct RuleSet {
     in_exchange: Vec<usize>,
     per_turn: Vec<usize>,
     outages: Vec<usize>,
-    /// Of `in_exchange`.
+    /// Covers the rules in `in_exchange`.
     index: Index,
     envoy_limit: Option<Arc<Pool>>,
 }
@@ -155,7 +155,7 @@ impl RuleSet {
         RuleSet { all, ..set }
     }
 
-    /// Arms `rules`. One that is among `previous` unchanged keeps its counters and its clock.
+    /// Arms `rules`. A rule that is unchanged from `previous` keeps its counters and its clock.
     pub fn arm(
         rules: Vec<Rule>,
         previous: &[Arc<Armed>],

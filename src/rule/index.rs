@@ -15,7 +15,7 @@ use crate::spec::{Clue, Field, Matcher, Traffic, authority, host_forms, octets};
 const WORTH_FILING: usize = 4;
 /// A larger set would outgrow the cache that makes it fast.
 const REGEXES_PER_SET: usize = 200;
-/// Building one takes time that grows with the square of this.
+/// The time to build an Aho-Corasick finder grows with the square of its pieces.
 const PIECES_PER_FINDER: usize = 1_000;
 
 #[derive(Default)]
@@ -31,9 +31,9 @@ pub struct Index {
 struct Shelf {
     /// A trie over beginnings.
     nodes: Vec<Node>,
-    /// With the matchers of each.
+    /// Substring finders, with the matchers for each substring.
     pieces: Vec<(AhoCorasick, Vec<Vec<usize>>)>,
-    /// With the matcher of each.
+    /// Regex sets, with the matcher for each regex.
     regexes: Vec<(RegexSet, Vec<usize>)>,
 }
 
@@ -44,7 +44,7 @@ struct Node {
 }
 
 impl Index {
-    /// Each matcher comes with the number by which it is to be known.
+    /// Takes each matcher with the number that `candidates` returns for it.
     pub fn new<'a>(matchers: impl Iterator<Item = (usize, &'a Matcher)>) -> Index {
         let choices: Vec<_> = matchers.map(|(number, matcher)| (number, matcher.clues())).collect();
         let mut uses = HashMap::<_, usize>::new();
@@ -74,7 +74,7 @@ impl Index {
         index
     }
 
-    /// In order.
+    /// The numbers of the matchers that could match, in ascending order.
     pub fn candidates(&self, traffic: &Traffic) -> Cow<'_, [usize]> {
         let mut found = Cow::from(&self.unfiled);
         for (field, shelf) in &self.fixed {

@@ -16,7 +16,7 @@ pub const MAX_PROXIES: usize = 10_000;
 pub struct Config {
     pub seed: Option<u64>,
     pub proxies: Vec<ProxyConfig>,
-    /// Of the text that it came from.
+    /// A hash of the input text.
     pub hash: String,
 }
 
@@ -38,7 +38,6 @@ pub struct ProxyFlags {
 }
 
 impl Config {
-    /// Reads all inputs as one configuration.
     pub fn load(inputs: &Inputs, files: &mut Files) -> Result<Config, ConfigError> {
         let mut documents = Vec::new();
         for path in Files::list(&inputs.paths)? {

@@ -40,7 +40,7 @@ pub fn check_conflicts(proxies: &[ProxyConfig], nodes: &[(Node, Node)]) -> Resul
     }
 
     let next_hop = |proxy: &ProxyConfig| {
-        // Only a port that is one of ours is worth a DNS look-up.
+        // A DNS look-up is needed only if a proxy listens on the upstream's port.
         let on_port = by_port.get(&proxy.upstream.endpoint.port)?;
         let targets = proxy.upstream.endpoint.resolve().ok()?;
         on_port.iter().copied().find(|&index| targets.iter().any(|target| reaches(*target, proxies[index].listen)))

@@ -19,7 +19,7 @@ impl fmt::Display for PoolSize {
 }
 
 impl PoolSize {
-    /// Long enough that callers run out of patience first, as they do at a real server's listen queue.
+    /// Long enough that callers time out before it fills, as they do at a real server's listen queue.
     pub const DEFAULT_QUEUE: u64 = 10_000;
 
     pub fn read_size(text: &str) -> Result<u64, String> {

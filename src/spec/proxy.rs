@@ -1,4 +1,4 @@
-//! One proxy.
+//! The configuration of one proxy and its routes.
 
 use std::net::SocketAddr;
 
@@ -40,9 +40,9 @@ pub struct ProxyConfig {
     pub routes: Vec<Route>,
     pub rules: Vec<Rule>,
     pub guards: Vec<Guard>,
-    /// Those of a Toxiproxy file.
+    /// Toxics from a Toxiproxy file.
     pub toxics: Vec<Toxic>,
-    /// A hash of the file that it stands in.
+    /// A hash of the file that defines the proxy.
     pub text: u64,
 }
 
@@ -55,7 +55,6 @@ pub struct Route {
 }
 
 impl ProxyConfig {
-    /// Without TLS, routes, rules or guards.
     pub fn new(name: &str, listen: SocketAddr, upstream: UpstreamConfig) -> ProxyConfig {
         let (name, (listen_as_written, tls, routes, rules, guards, toxics, text)) = (name.into(), Default::default());
         ProxyConfig {
@@ -84,7 +83,7 @@ impl ProxyConfig {
         Ok(ProxyConfig { text: node.source_hash(), ..proxy })
     }
 
-    /// They may name the routes that it has by now.
+    /// Call this once the routes are set, since rules and guards may name them.
     pub fn read_rules_and_guards(&mut self, fields: &Fields, files: &Files) -> Result<(), ConfigError> {
         let routes: Vec<_> = self.routes.iter().map(|route| route.name.clone()).chain([OTHER_ROUTE.into()]).collect();
         let context =
@@ -96,7 +95,7 @@ impl ProxyConfig {
         Ok(())
     }
 
-    /// What `tls: auto` means for it.
+    /// The settings that `tls: auto` gives this proxy.
     pub fn automatic_tls(&self) -> ListenerTls {
         let known_as = [&self.name, &self.upstream.endpoint.host, &self.listen.ip().to_string()];
         ListenerTls::automatic(self.upstream.scheme.protocol(), &known_as.map(String::as_str))

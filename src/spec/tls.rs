@@ -15,7 +15,7 @@ use crate::net::tls::{Certificates, Identity, Trust, UpstreamTls};
 pub struct ListenerTls {
     /// Empty for `auto`.
     pub identities: Vec<Identity>,
-    /// What an automatic certificate is valid for.
+    /// The names that an automatic certificate covers.
     pub names: BTreeSet<String>,
     pub client_ca: Option<Certificates>,
     pub protocols: Vec<String>,

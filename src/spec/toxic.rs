@@ -23,7 +23,7 @@ const TYPES: [(&str, &[&str]); 9] = [
     ("noop", &[]),
 ];
 
-/// In Toxiproxy's words, which its clients compare.
+/// The messages are Toxiproxy's own, because its clients compare them.
 #[derive(Debug)]
 pub enum ToxicError {
     WrongType(String),
@@ -65,7 +65,7 @@ pub struct Toxic {
 }
 
 impl Toxic {
-    /// With every attribute at zero. [`Toxic::updated`] sets them.
+    /// A toxic with every attribute at zero. [`Toxic::updated`] sets them.
     pub fn new(keys: &GoObject) -> Result<Toxic, ToxicError> {
         let (kind, stream) =
             (keys.text("type")?.unwrap_or_default(), keys.get("stream")?.unwrap_or("downstream".to_owned()));

@@ -53,11 +53,11 @@ pub struct UpstreamConfig {
     /// Sent in place of the caller's `Host`.
     pub host: Option<Authority>,
     pub tls: Option<Arc<UpstreamTls>>,
-    /// On TCP: every message of a caller gets a reply, so one that has had none is known to be waiting.
+    /// On TCP: the upstream answers every message, so a caller without a reply is known to be waiting.
     pub always_replies: bool,
     /// Whether the scheme was left out, so that HTTP is only assumed.
     pub is_scheme_assumed: bool,
-    /// Of the TLS settings and their files, to tell whether a reload changed them.
+    /// A hash of the TLS settings and their files, to tell whether a reload changed them.
     tls_hash: u64,
 }
 
@@ -80,7 +80,6 @@ impl Scheme {
 }
 
 impl UpstreamConfig {
-    /// With every setting at its default.
     pub fn from_url(text: &str) -> Result<UpstreamConfig, String> {
         let upstream = UpstreamConfig::before_tls(text)?;
         let tls =
@@ -149,7 +148,7 @@ impl UpstreamConfig {
         Some(format!("an upstream without a scheme is taken for HTTP, but its port is {name}'s: {}", self.tcp_advice()))
     }
 
-    /// What a stored message remembers it by, so this is part of the spool's format.
+    /// Stored messages record this, so it is part of the spool's format.
     pub fn identity(&self) -> String {
         match self.host.as_ref().filter(|host| Some(*host) != self.authority().as_ref()) {
             Some(host) => format!("{self} as {host}"),

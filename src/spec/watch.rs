@@ -8,7 +8,7 @@ use super::yaml::ConfigError;
 
 pub struct Watcher {
     inputs: Inputs,
-    /// As last loaded, whether or not that succeeded.
+    /// The files as last loaded, even if that load failed.
     loaded: Files,
     last_look: Files,
 }
@@ -18,7 +18,7 @@ impl Watcher {
         Watcher { inputs, loaded: Files::default(), last_look: Files::default() }
     }
 
-    /// Until the next look: seldom enough to cost an idle process nothing, and sooner once a change has been seen.
+    /// The time until the next poll: long when idle to save CPU, and short once a change has been seen.
     pub fn pause(&self) -> Duration {
         Duration::from_millis(if self.last_look == Files::default() { 600 } else { 200 })
     }
@@ -27,12 +27,11 @@ impl Watcher {
         !self.inputs.paths.is_empty()
     }
 
-    /// Loads the files as they are now.
     pub fn load(&mut self) -> Result<Config, ConfigError> {
         self.load_from(self.loaded.reread(&self.inputs.paths))
     }
 
-    /// Loads the files if they have changed and read the same as last time, which a half-written one does not.
+    /// Loads changed files once two polls in a row agree, so that a half-written file is not loaded.
     pub fn load_if_settled(&mut self) -> Option<Result<Config, ConfigError>> {
         let now = self.loaded.reread(&self.inputs.paths);
         if now == self.loaded {

@@ -70,7 +70,6 @@ pub enum Verb {
 }
 
 impl Verb {
-    /// The parameters that it takes.
     pub fn parameters(self, has_id: bool) -> &'static [&'static str] {
         match (self, has_id) {
             (Verb::Count, _) => &["proxy"],
@@ -226,7 +225,7 @@ fn show(spool: &Spool, entry: &Entry, content: Option<Content>, with_body: bool)
         Line::Reply { status } => shown["status"] = (*status).into(),
         Line::Request { target, .. } => {
             let pairs = target.split_once('?').into_iter().flat_map(|(_, query)| query.split('&'));
-            // A word by itself may be a token.
+            // A query parameter without a value may itself be a token.
             shown["query"] = pairs
                 .map(|pair| pair.split_once('=').map_or(HIDDEN.into(), |(name, _)| format!("{name}={HIDDEN}")))
                 .collect();

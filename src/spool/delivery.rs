@@ -1,4 +1,4 @@
-//! One try at a stored request.
+//! One attempt to deliver a stored request.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::net::buffer::Charge;
 
 /// The way to the upstream, through the guards behind a spool and through the proxy's faults.
 pub trait Transport {
-    /// Leaves out the headers that are about one connection, in both directions.
+    /// Sends a request. Hop-by-hop headers are removed in both directions.
     fn send(
         &self,
         spool: &Arc<ActiveGuard>,
@@ -59,7 +59,7 @@ pub async fn deliver(
     let body = match read_body(&mut body, max_body, &mut Charge::default(), false).await {
         Ok(body) => body,
         Err(Unread::Aborted(abort)) => return Err(explain(abort)),
-        // The work is done, and another try would only do it again.
+        // The upstream has done the work, so a retry would only repeat it.
         Err(_) => {
             (head.status, head.headers) = (StatusCode::BAD_GATEWAY, HeaderMap::new());
             head.headers.insert("x-tarpit-error", HeaderValue::from_static("reply_too_large"));
@@ -70,7 +70,7 @@ pub async fn deliver(
     Ok(Content { head: Head::new(Line::Reply { status: head.status.as_u16() }, &head.headers), body })
 }
 
-/// These were about how the body came, and it is whole now.
+/// Removes the headers about how the body was transferred, since it is now stored whole.
 fn strip_framing(headers: &mut HeaderMap) {
     [CONTENT_LENGTH, EXPECT, TRAILER].into_iter().for_each(|name| drop(headers.remove(name)));
 }

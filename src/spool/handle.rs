@@ -10,7 +10,7 @@ use crate::spec::SpoolConfig;
 pub struct Spool {
     pub proxy: String,
     pub name: String,
-    /// `None` for a store that no proxy has, like the next.
+    /// `guard` and `present` are `None` for a store that no proxy uses.
     pub(super) guard: Option<Arc<ActiveGuard>>,
     pub(super) present: Option<Destinations>,
     pub(super) store: Arc<Store>,
@@ -35,7 +35,7 @@ impl Spool {
         self.guard.as_ref().is_some_and(|own| Arc::ptr_eq(own, guard))
     }
 
-    /// Whether its delivery workers can go on for `other`.
+    /// Whether `other` has the same guard, so that the delivery workers can keep running.
     pub fn is_same(&self, other: &Spool) -> bool {
         other.guard.as_ref().is_some_and(|guard| self.is_for(guard))
     }
@@ -64,7 +64,7 @@ impl Spool {
         (count > 0).then(|| self.problem("stranded", ("messages", count), text))
     }
 
-    /// For a spool whose guard has been removed.
+    /// The problem to report if this spool's guard was removed while messages were waiting.
     pub(super) fn orphaned(&self) -> Option<Problem> {
         let (count, proxy) = (self.store.levels(None).unfinished(), &self.proxy);
         let text = format!(
@@ -80,7 +80,7 @@ impl Spool {
     }
 }
 
-/// What was finished at this time or before has expired.
+/// The cut-off for expiry: messages that finished at or before this time have expired.
 pub fn expired_by_now(config: &SpoolConfig) -> Millis {
     now() - config.keep.as_millis() as Millis
 }

@@ -20,20 +20,20 @@ use crate::net::buffer::Charge;
 use crate::spec::{LocalReply, SpoolConfig};
 use crate::units::Size;
 
-/// On the proxy's own listener, followed by a message's id.
+/// The path at which the proxy's listener serves replies. A message's id follows it.
 const PATH: &str = "/_tarpit/spool/";
 pub const MESSAGE_ID: HeaderName = HeaderName::from_static("x-tarpit-message-id");
 const STATE: HeaderName = HeaderName::from_static("x-tarpit-message-state");
 
 pub enum Unread {
     TooLarge,
-    /// Within `--max-buffer`.
+    /// `--max-buffer` is used up.
     NoRoom,
     Aborted(Abort),
 }
 
-/// The whole of a body, which counts against `--max-buffer` for as long as `charge` lives. Trailers are left out.
-/// One that `may_be_refused` is, once that is used up.
+/// Reads a whole body without its trailers. It counts against `--max-buffer` while `charge` lives. With
+/// `may_be_refused`, the read fails once that buffer is used up.
 pub async fn read_body(
     body: &mut Body,
     limit: u64,
@@ -44,7 +44,7 @@ pub async fn read_body(
     loop {
         match poll_fn(|cx| body.poll_item(cx)).await {
             Item::Data(data) if (bytes.len() + data.len()) as u64 > limit => return Err(Unread::TooLarge),
-            // Alone, it may exceed the bound, or a small one would refuse the same message for ever.
+            // A body that is alone in the buffer may exceed the limit, or a small limit would refuse it for ever.
             _ if may_be_refused && !buffer::has_room_beside(charge) => return Err(Unread::NoRoom),
             Item::Data(data) => bytes.extend_from_slice(&data),
             Item::Aborted(abort) => return Err(Unread::Aborted(abort)),
@@ -58,7 +58,7 @@ pub fn asks_for_reply(head: &Parts) -> bool {
     head.uri.path().starts_with(PATH)
 }
 
-/// Answers such a request, past every guard and fault. `None` if there is no spool to answer it.
+/// Answers a request for a stored reply, bypassing guards and faults. `None` if the proxy has no spool.
 pub async fn fetch_reply(spools: &[Spool], head: &Parts) -> Option<Abort> {
     for spool in spools {
         if let Some(reply) = spool.fetch(head).await {
@@ -173,7 +173,7 @@ impl Spool {
     }
 }
 
-/// About a message that has no reply.
+/// A JSON status for a message that has no reply.
 fn notice(status: StatusCode, id: Id, state: State, tries: u32) -> Arc<LocalReply> {
     let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
     label(&mut headers, id, state);

@@ -1,4 +1,4 @@
-//! The stores of a process: opening them for guards, closing them, and saying which hold messages that nobody sends.
+//! Opens and closes a process's stores, and reports those whose messages are stranded.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -24,10 +24,10 @@ pub struct Spools {
     /// Each spool gets a new store inside its `dir`, which closing removes.
     are_scratch: bool,
     metrics: SpoolMetrics,
-    /// By `dir`. One outlives its guard for as long as a try does, and a new guard then takes it over.
+    /// The open stores, by `dir`. A store outlives its guard until its tries end, and a new guard can take it over.
     open: Mutex<BTreeMap<PathBuf, Weak<Store>>>,
     scratch: Mutex<Vec<Scratch>>,
-    /// By folder: those whose guard was removed with work left.
+    /// The stores whose guard was removed with work left, by folder.
     orphans: Mutex<BTreeMap<PathBuf, Problem>>,
 }
 
@@ -70,7 +70,7 @@ impl Spools {
         guards.iter().filter_map(spool).collect()
     }
 
-    /// Returns what starts the delivery of `spool`, on the thread that is to carry it. It goes on until `stop`.
+    /// Returns a function that starts delivery for `spool` on the calling thread. Delivery runs until `stop`.
     pub fn delivery<T: Transport + 'static>(
         &self,
         spool: &Spool,

@@ -25,7 +25,7 @@ use crate::units::Time;
 
 pub const RESULTS: &[&str] = &["delivered", "failed", "dead", "reply_delivered", "reply_failed", "reply_dead"];
 const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
-/// Between looks at a store that fails or at what has expired, and at most between rounds of repeats that all fail.
+/// The interval for retrying a failing store and for expiry, and the longest wait between rounds of retries.
 const PAUSE: Duration = Duration::from_secs(1);
 /// Deliveries go on while the disk is full, until this many are waiting to be recorded.
 const MAX_UNRECORDED: usize = 20_000;
@@ -37,7 +37,7 @@ struct DeliveryWorker<T> {
     meter: Arc<GuardMeter>,
     queue: Queue,
     way: Way<T>,
-    /// Since the last success.
+    /// Failed tries since the last success.
     failures: Cell<u32>,
 }
 
@@ -46,7 +46,7 @@ enum Way<T> {
     Reply(Box<ReplyPost>),
 }
 
-/// After `stop`, the tries under way still end.
+/// Starts the delivery workers and expiry. After `stop`, the tries under way still finish.
 pub fn start(spool: &Spool, transport: impl Transport + 'static, meter: GuardMeter, stop: CancellationToken) {
     let (Some((guard, config)), Some(present), meter) = (spool.settings(), &spool.present, Arc::new(meter)) else {
         return;
@@ -114,7 +114,7 @@ impl<T: Transport + 'static> DeliveryWorker<T> {
         let (groups, Queue { state, destination, in_order, .. }) = (self.store.groups(), &self.queue);
         let would_overtake =
             *in_order && groups.iter().any(|group| group.state == *state && group.destination != *destination);
-        // A reply is never refused, so it is deliveries that wait once replies alone fill the store.
+        // A reply is never refused, so deliveries pause once replies alone fill the store.
         let replies: i64 = groups.iter().filter(|group| group.state.has_reply()).map(|group| group.size).sum();
         !would_overtake && (state.has_reply() || replies as u64 <= self.spool.max_size)
     }
@@ -134,7 +134,7 @@ impl<T: Transport + 'static> DeliveryWorker<T> {
             return;
         }
         if change.failure.is_some() {
-            // Without the record, it would be tried again at once.
+            // The failure was not stored, so without a pause the message would be retried at once.
             return sleep(PAUSE).await;
         }
         let (mut charge, mut place) = (Charge::default(), Some(place));
@@ -146,7 +146,7 @@ impl<T: Transport + 'static> DeliveryWorker<T> {
         }
     }
 
-    /// Gives the reply, if this was the way to the upstream.
+    /// Returns the upstream's reply, or `None` after posting to `reply_to`.
     async fn send(&self, entry: &Entry, content: Content) -> Result<Option<Content>, String> {
         let id = HeaderValue::try_from(entry.id.to_string()).map_err(|error| error.to_string())?;
         let mut labels = HeaderMap::from_iter([(MESSAGE_ID, id.clone())]);

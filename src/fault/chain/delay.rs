@@ -90,7 +90,7 @@ impl Effect for Delay {
         self.delay = None;
     }
 
-    /// Later bytes only keep their place in line. Left unread, they would start their own delay late.
+    /// Later bytes pass undelayed, in order. They are still read, or their own delay would start late.
     fn retire(&mut self) -> bool {
         self.delay = Some(Duration::ZERO);
         true

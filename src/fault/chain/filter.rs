@@ -1,4 +1,4 @@
-//! One fault in a fault chain: lets the stream pass up to its point, hands it to the effect, and steps aside when lifted.
+//! One fault in a chain: passes the stream up to its point, hands it to the effect, and steps aside when lifted.
 
 use std::task::{Context, Poll, ready};
 

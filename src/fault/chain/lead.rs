@@ -7,10 +7,10 @@ use crate::spec::Offset;
 const PREFIX_BYTES: u8 = 5;
 
 pub(super) struct Lead {
-    /// What is still to pass. `None` where not even the head does.
+    /// What must still pass before the point. `None` if the point is before the head.
     left: Option<Offset>,
     has_passed_any: bool,
-    /// Of the gRPC message under way: how much of its prefix has passed, and how much of its payload has not.
+    /// The current gRPC message's prefix bytes that have passed, and its payload bytes that have not.
     prefix_seen: u8,
     payload_left: u32,
 }

@@ -30,7 +30,7 @@ pub enum Hold {
     Queued,
     /// Bytes will move on by themselves.
     Slowed,
-    /// They will not.
+    /// A fault has stopped the bytes, and they will not move on by themselves.
     Stopped(Scope),
 }
 
@@ -38,7 +38,7 @@ pub enum Hold {
 trait Effect {
     fn poll(&mut self, cx: &mut Context<'_>, firing: &mut Firing, input: &mut dyn Source) -> Poll<Item>;
 
-    /// Whether items are inside, or must not pass yet.
+    /// Whether the effect holds items, or is still blocking the stream.
     fn is_busy(&self, firing: &Firing) -> bool;
 
     fn hold(&self) -> Hold;
@@ -46,7 +46,7 @@ trait Effect {
     /// A TCP turn begins.
     fn next_turn(&mut self) {}
 
-    /// What arrives from now on is not this fault's business. Returns whether it still wants to take it in.
+    /// Stops applying the fault to new items. Returns whether the effect should still receive them.
     fn retire(&mut self) -> bool {
         false
     }
@@ -71,7 +71,7 @@ impl FaultChain {
         self.filters.is_empty()
     }
 
-    /// Whether nothing is inside.
+    /// Whether no filter holds an item.
     pub fn is_empty(&self) -> bool {
         self.filters.iter().all(Filter::is_empty)
     }
@@ -103,13 +103,13 @@ impl FaultChain {
         self.filters.iter_mut().fold(false, |any, filter| any | std::mem::take(&mut filter.firing.has_corrupted))
     }
 
-    /// Faults drawn for a TCP turn let go of new bytes, and the others see a new turn.
+    /// Retires the faults that were drawn for this TCP turn, and starts a new turn for the others.
     pub fn end_turn(&mut self) {
         self.filters.iter_mut().for_each(Filter::end_turn);
         self.filters.retain(|filter| !filter.is_done());
     }
 
-    /// The delays that held the head shift nothing more.
+    /// Retires the delays that held the head, so that they do not delay later bytes.
     pub fn end_head_delays(&mut self) {
         self.filters.iter_mut().filter(|filter| filter.delays_head()).for_each(Filter::retire);
     }

@@ -21,7 +21,7 @@ const ROUND_SECONDS: f64 = 0.25;
 pub(super) struct Pacer {
     pace: Pace,
     own: SharedLine,
-    /// Of the current piece of [`Pace::Pieces`], which may span several reads.
+    /// The bytes left in the current piece of [`Pace::Pieces`], which may span several reads.
     piece_left: u64,
     waiting: Bytes,
     charge: Charge,

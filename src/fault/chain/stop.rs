@@ -10,7 +10,6 @@ use crate::net::Instant;
 use crate::spec::{Ending, Scope};
 
 pub(super) enum Stop {
-    /// With how that keeps the caller waiting.
     Hang(Hold),
     End(Instant, Ending),
     /// Once ended, an exchange stays so even if the rule is lifted.

@@ -28,7 +28,7 @@ pub(super) fn read(node: &Node, protocol: Protocol) -> Result<(Point, Step), Con
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Loss {
-    /// Such a stream cannot go on, so it is closed when the rule is lifted, or after this long without bytes.
+    /// The stream cannot recover, so it is closed when the rule is lifted, or after `close_after` without bytes.
     Everything { close_after: Option<Duration> },
     /// Each read is lost by this chance, which is higher by `burst` just after a loss.
     Reads { share: f64, burst: f64 },

@@ -39,7 +39,7 @@ impl Ending {
         }
     }
 
-    /// How a connection that carries nothing else ends. Where it is too late to respond, that is a reset.
+    /// How this ends a whole connection. A `Respond` that comes too late becomes a reset.
     pub fn end(&self) -> End {
         if matches!(self, Ending::Close(_) | Ending::Garbage) { End::Fin } else { End::Reset }
     }

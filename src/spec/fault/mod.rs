@@ -88,7 +88,7 @@ impl Fault {
         Fault { kind, point, step }
     }
 
-    /// One that ends the exchange as soon as its point is reached.
+    /// A fault that ends the exchange as soon as its point is reached.
     pub fn ending(kind: &'static str, point: Point, ending: Ending) -> Fault {
         Fault::new(kind, point, Step::End { after: Duration::ZERO, ending })
     }
@@ -116,12 +116,12 @@ impl Fault {
         matches!((&self.step, self.point.offset), (Step::Discard(Loss::Everything { .. }), Some(Offset::Bytes(0))))
     }
 
-    /// For a fault that was built, and so has not met the checks of a reader.
+    /// Checks the protocol for a fault that was built in code, and so skipped the readers' checks.
     pub fn suits(&self, protocol: Protocol) -> bool {
         protocol == Protocol::Tcp || !matches!(self.step, Step::Discard(_))
     }
 
-    /// Whether only a gRPC call can make sense of it.
+    /// Whether the fault applies only to gRPC calls.
     pub fn needs_grpc(&self) -> bool {
         matches!(self.point.offset, Some(Offset::Messages(_)))
             || matches!(&self.step, Step::End { ending: Ending::Respond(reply), .. } if reply.status.is_none())

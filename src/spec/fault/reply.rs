@@ -8,7 +8,7 @@ use http::{HeaderMap, StatusCode};
 
 use crate::metrics::Code;
 
-/// An answer of tarpit's own. A gRPC call gets `grpc_status` where there is one; all others get `status`.
+/// A gRPC call gets `grpc_status` if it is set. Every other request gets `status`.
 #[derive(Debug, Default, PartialEq)]
 pub struct LocalReply {
     pub status: Option<StatusCode>,
@@ -18,7 +18,7 @@ pub struct LocalReply {
 }
 
 impl LocalReply {
-    /// With `grpc_status` for gRPC calls, if given.
+    /// A reply with `text` as its body.
     pub fn plain(status: StatusCode, grpc_status: Option<u8>, text: &str) -> Arc<LocalReply> {
         let body = format!("tarpit: {text}\n").into();
         Arc::new(LocalReply { status: Some(status), grpc_status, headers: HeaderMap::new(), body })

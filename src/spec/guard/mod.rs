@@ -28,7 +28,7 @@ pub struct Guard {
     pub name: Arc<str>,
     pub matcher: Matcher,
     pub kind: Kind,
-    /// Whether a spool takes GETs and other reads too.
+    /// Whether a spool also stores GETs and other safe methods.
     pub spools_reads: bool,
 }
 
@@ -42,7 +42,7 @@ pub enum Kind {
 }
 
 impl Guard {
-    /// `is_local` says that they come from this machine's files or flags, and so may name a folder.
+    /// `is_local` means that the guards come from files or flags, not the API, and so may name a folder.
     pub fn read_all(nodes: &[Node], context: MatchContext, is_local: bool) -> Result<Vec<Guard>, ConfigError> {
         read_named(nodes, ("guards", MAX_GUARDS), |node| Guard::read(node, context, is_local), |guard| &mut guard.name)
     }

@@ -18,7 +18,7 @@ pub struct Retry {
     pub attempts: u64,
     pub backoff: Duration,
     pub on: Vec<RetryOn>,
-    /// Retried although they are not idempotent.
+    /// Methods to retry although they are not idempotent.
     pub methods: Vec<Method>,
     pub max_body: u64,
 }

@@ -40,16 +40,15 @@ pub struct SpoolConfig {
     pub max_backoff: Duration,
     attempts: Option<u64>,
     give_up_after: Option<Duration>,
-    /// For one try.
+    /// The limit for one delivery attempt.
     pub timeout: Duration,
-    /// A delivered message and its reply.
+    /// How long a delivered message and its reply are kept.
     pub keep: Duration,
 }
 
 #[derive(PartialEq)]
 pub struct ReplyTo {
     pub upstream: UpstreamConfig,
-    /// With the query.
     pub path: PathAndQuery,
 }
 
@@ -95,7 +94,7 @@ impl SpoolConfig {
         })
     }
 
-    /// After this many failed tries.
+    /// The wait after `failures` failed tries.
     pub fn backoff(&self, failures: u32) -> Duration {
         self.backoff.saturating_mul(1 << failures.saturating_sub(1).min(30)).min(self.max_backoff)
     }
@@ -107,7 +106,7 @@ impl SpoolConfig {
 }
 
 impl ReplyTo {
-    /// What a stored reply remembers it by, so this is part of the format. The path may hold a token, and is left out.
+    /// Stored replies record this, so it is part of the spool's format. It omits the path, which may hold a token.
     pub fn identity(&self) -> String {
         self.upstream.to_string()
     }

@@ -10,11 +10,11 @@ use crate::units::Time;
 
 #[derive(Clone, PartialEq)]
 pub struct Timeout {
-    /// To the answer's last byte.
+    /// The limit until the response's last byte.
     pub after: Option<Duration>,
-    /// To the answer's head.
+    /// The limit until the response's head.
     first_byte: Option<Duration>,
-    /// Of silence.
+    /// The longest silence allowed.
     pub idle: Option<Duration>,
     pub resets: bool,
 }

@@ -4,14 +4,13 @@ use std::net::IpAddr;
 
 use http::HeaderName;
 
-/// A part of the traffic.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Field {
     Path,
     Host,
     Method,
     Route,
-    /// Its address, byte by byte.
+    /// The client's address, as octets.
     Client,
     Header(HeaderName),
     Query(String),
@@ -21,7 +20,7 @@ pub enum Field {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Clue {
     Beginning(Vec<u8>),
-    /// Anywhere in it.
+    /// A substring of the field.
     Piece(Vec<u8>),
     Regex(String),
 }

@@ -37,7 +37,7 @@ pub fn read_envoy_rules(node: &Node, context: MatchContext) -> Result<Vec<Rule>,
     let (head, body) =
         (Point::before(Stage::Request), Point { stage: Stage::Response, offset: Some(Offset::Bytes(0)) });
     let rule = |name, kind, point, from_headers| {
-        // The step only holds the place of the one that a request asks for.
+        // A placeholder: each request's headers choose the real step.
         let fault = Fault { kind, point, step: Step::Delay(Latency::Fixed(Duration::ZERO)) };
         Rule {
             matcher: matcher.clone(),

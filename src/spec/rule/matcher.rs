@@ -23,7 +23,7 @@ const MATCHES_ALL: &str =
 pub struct MatchContext<'a> {
     pub protocol: Protocol,
     pub stage: Stage,
-    /// `None` where they are not known here, so that any name passes.
+    /// The proxy's route names. With `None`, any name is accepted.
     pub routes: Option<&'a [String]>,
 }
 
@@ -49,7 +49,7 @@ enum Condition {
 pub enum Verdict {
     No,
     Yes,
-    /// The request matches, if the answer has one of these.
+    /// The request matches if the response has one of these statuses.
     IfStatus(Box<Statuses>),
 }
 
@@ -129,7 +129,7 @@ impl Matcher {
         self.conditions.is_empty() && self.status.is_none() && self.not.is_empty()
     }
 
-    /// Each way to look it up: a field, which must have one of the clues.
+    /// The ways to index this matcher. In each, matching traffic has one of the clues in the field.
     pub fn clues(&self) -> Vec<(Field, Vec<Clue>)> {
         let text = |text: &str| Clue::Beginning(text.into());
         let whole_bytes =
@@ -141,7 +141,7 @@ impl Matcher {
                     (Field::Method, vec![methods.iter().map(Method::as_str).map(text).collect()])
                 }
                 Condition::Host(hosts) => (Field::Host, ways_to_file(hosts)),
-                // HTTP/2 does not send it as a header.
+                // HTTP/2 sends the host as `:authority`, not as a header.
                 Condition::Header(HOST, _) => return None,
                 Condition::Header(name, values) => (Field::Header(name.clone()), ways_to_file(values)),
                 Condition::Query(name, values) => (Field::Query(name.clone()), ways_to_file(values)),
@@ -203,14 +203,14 @@ impl Condition {
     }
 }
 
-/// Each way has one clue of every pattern.
+/// The ways to index a list of patterns. Each way takes one clue from every pattern.
 fn ways_to_file(patterns: &[Pattern]) -> Vec<Vec<Clue>> {
     let each: Vec<_> = patterns.iter().map(Pattern::clues).collect();
     let way = |n: usize| each.iter().filter_map(|clues| clues.get(n).or(clues.last())).cloned().collect();
     (0..each.iter().map(Vec::len).max().unwrap_or(0)).map(way).collect()
 }
 
-/// With its port, and without.
+/// The host with and without its port.
 pub fn host_forms(host: &[u8]) -> impl Iterator<Item = &[u8]> {
     let port = host.iter().rposition(|byte| !byte.is_ascii_digit()).filter(|at| host[*at] == b':');
     std::iter::once(host).chain(port.map(|at| &host[..at]))

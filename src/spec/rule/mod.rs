@@ -27,14 +27,13 @@ use crate::units;
 use crate::units::Percent;
 
 const KEYS: [&str; 7] = ["name", "match", "chance", "every", "first", "max_active", "per"];
-/// macOS stores é as e and one of these.
+/// macOS stores é as e plus a combining accent.
 const COMBINING_ACCENTS: std::ops::RangeInclusive<char> = '\u{300}'..='\u{36f}';
 pub const MAX_RULES: usize = 10_000;
 
-/// One fault, plus when it fires.
 #[derive(Clone, PartialEq)]
 pub struct Rule {
-    /// Given, or else made from the content.
+    /// The user's name for the rule, or one generated from its content.
     pub name: Arc<str>,
     pub fault: Arc<Fault>,
     written: Written,
@@ -61,7 +60,7 @@ impl PartialEq for Written {
 }
 
 impl Rule {
-    /// Reads a proxy's rules, and gives each a name of its own.
+    /// Reads a proxy's rules, and gives each a unique name.
     pub fn read_all(nodes: &[Node], context: MatchContext) -> Result<Vec<Rule>, ConfigError> {
         read_named(nodes, ("rules", MAX_RULES), |node| Rule::read(node, context), |rule| &mut rule.name)
     }
@@ -116,7 +115,7 @@ impl Rule {
         Rule { chance, ..self }
     }
 
-    /// Its keys, with variables as they were written and with any credentials. Null if it was not read from keys.
+    /// The rule's keys as written, including credentials. Null for a rule that was built in code.
     pub fn written(&self) -> serde_json::Value {
         serde_json::from_str(&self.written.0).unwrap_or_default()
     }
@@ -126,13 +125,12 @@ impl Rule {
         self.from_headers.is_some()
     }
 
-    /// Whether the rule's `until` has passed.
     pub fn has_expired(&self) -> bool {
         self.schedule.has_expired()
     }
 }
 
-/// Reads a list in which each item ends up with a name of its own. `read` also says whether its name was given.
+/// Reads a list and gives each item a unique name. `read` also returns whether the user named the item.
 pub fn read_named<T>(
     nodes: &[Node],
     (what, limit): (&str, usize),
@@ -167,7 +165,7 @@ pub fn read_name(text: &str) -> Result<String, String> {
     }
 }
 
-/// The same on every platform and in every release, as seeds and generated names must be.
+/// A hash that is the same on every platform and in every release, as seeds and generated names must be.
 pub fn stable_hash(parts: &[&str]) -> u64 {
     let mut hasher = SipHasher13::new();
     for part in parts {
@@ -193,7 +191,7 @@ fn read_per_turn(fields: &Fields, fault: &Fault, protocol: Protocol) -> Result<b
     }
 }
 
-/// Keys that exist, but one level further in.
+/// Refuses keys that belong inside the fault or inside `match`.
 fn refuse_misplaced_keys(rule: &Node) -> Result<(), ConfigError> {
     for (key, _) in rule.entries()? {
         let name = key.text()?;
@@ -209,7 +207,7 @@ fn refuse_misplaced_keys(rule: &Node) -> Result<(), ConfigError> {
     Ok(())
 }
 
-/// One line that says it all, except what may be secret. The alternate form has that too, and gives a rule its generated name.
+/// The rule on one line, without secrets. The alternate form includes them, and is the source of generated names.
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.from_headers {

@@ -27,7 +27,7 @@ pub enum Subject {
 #[derive(Clone)]
 pub struct Pattern {
     written: Box<str>,
-    /// How a match begins. This alone turns most traffic away.
+    /// The literal start of every match. Comparing it rejects most traffic cheaply.
     prefix: Box<[u8]>,
     rest: Rest,
 }
@@ -38,7 +38,7 @@ enum Rest {
     Anything,
     /// Nothing, or `/` and anything.
     Subtree,
-    /// Few of a large file's globs ever meet a text with all their literal pieces, so each is compiled only then.
+    /// The regex is compiled only once a text has all the literal pieces. In a large file, few globs get that far.
     Glob {
         pieces: Vec<Box<[u8]>>,
         regex: String,
@@ -72,7 +72,7 @@ impl Pattern {
     }
 
     pub fn glob(glob: &str, subject: Subject) -> Result<Pattern, String> {
-        // A whole token or cookie may well be longer, and costs nothing to compare.
+        // Only globs are limited in length. A literal, such as a token, may be longer and is cheap to compare.
         if glob.contains('*') {
             within_limit(glob)?;
         }
@@ -99,7 +99,7 @@ impl Pattern {
         Ok(Pattern { prefix: prefix.as_bytes().into(), rest, written: glob.into() })
     }
 
-    /// Every match has each of these. The cheapest to look up comes first.
+    /// Clues that every matching text has, the cheapest to look up first.
     pub fn clues(&self) -> Vec<Clue> {
         let beginning = Clue::Beginning(self.prefix.to_vec());
         match &self.rest {
@@ -190,7 +190,7 @@ fn within_limit(pattern: &str) -> Result<&str, String> {
     }
 }
 
-/// The flag is part of the text, so that the index compiles the same.
+/// Puts the flag in the regex's text, so that the index compiles the same regex.
 fn with_flags(regex: &str, subject: Subject) -> String {
     format!("{}{regex}", if subject == Subject::Host { "(?i)" } else { "" })
 }

@@ -13,7 +13,7 @@ use crate::units::Time;
 pub struct Schedule {
     pub start: Option<Duration>,
     pub length: Option<Duration>,
-    /// From one opening to the next.
+    /// The time from the start of one window to the start of the next.
     pub repeat: Option<Duration>,
     pub ramp: Option<Duration>,
     pub from: Option<Timestamp>,

@@ -21,7 +21,7 @@ impl ConfigError {
         ConfigError { message: message.into(), place: None }
     }
 
-    /// Without the place, which input that was never a file does not have.
+    /// The message without its position, for input that did not come from a file.
     pub fn into_message(self) -> String {
         self.message
     }
@@ -61,7 +61,7 @@ impl fmt::Display for ConfigError {
 
 impl std::error::Error for ConfigError {}
 
-/// Says that `word` is none of `known`, with the likely one or else all of them.
+/// The message for an unknown `word`. It suggests the closest of `known`, or else lists them.
 pub fn unknown<'a>(what: &str, word: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     let lower: String = word.to_lowercase().chars().take(CONTEXT).collect();
     let distances = known.clone().map(|name| (strsim::damerau_levenshtein(&lower, &name.to_lowercase()), name));

@@ -1,11 +1,11 @@
-//! The tree from JSON that came through the API, and back.
+//! Converts between the YAML tree and the API's JSON.
 
 use serde_json::Value as Json;
 
 use super::{Node, Value};
 
 impl Node {
-    /// Its text stays as it is: nothing in it can name a variable.
+    /// Variables are not substituted in JSON input.
     pub fn from_json(json: &Json) -> Node {
         let blank = Node::literal("the request", "");
         blank.holding(json)
@@ -41,7 +41,7 @@ impl Node {
         match &self.value {
             Value::Null => Json::Null,
             Value::Text { written: Some(written), .. } if as_written => Json::from(&**written),
-            // Only where the text comes back the same from it.
+            // Text becomes a number or a boolean only if that prints as the same text.
             Value::Text { text, .. } => match (text.parse::<u32>(), text.parse::<bool>()) {
                 (Ok(number), _) if number.to_string() == **text => number.into(),
                 (_, Ok(flag)) => flag.into(),

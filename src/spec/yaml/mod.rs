@@ -40,7 +40,7 @@ pub struct Node {
 #[derive(Clone)]
 enum Value {
     Null,
-    /// `written` is the text before substitution, where that differs. Errors show it, since a variable may hold a secret.
+    /// `written` is the text before substitution, if it differs. Errors show it, since a variable may hold a secret.
     Text {
         text: Rc<str>,
         written: Option<Rc<str>>,
@@ -109,12 +109,12 @@ impl Node {
         self.text().is_ok_and(|text| text.trim().eq_ignore_ascii_case(word))
     }
 
-    /// The file or flag that this value stands in.
+    /// The file or flag that this value came from.
     pub fn origin(&self) -> &str {
         &self.source.name
     }
 
-    /// This text as the name of a file, relative to the file in which it stands, or to `~/`.
+    /// Reads this value as a path, relative to the file that contains it, or to `~/`.
     pub fn path(&self) -> Result<PathBuf, ConfigError> {
         let name = self.text()?.trim();
         Ok(match name.strip_prefix("~/").zip(std::env::home_dir()) {
@@ -123,7 +123,7 @@ impl Node {
         })
     }
 
-    /// In a list that has spaces after its other commas, the item that follows one without: the `5` of `[1,5, 2]`.
+    /// Finds a likely decimal comma: the `5` of `[1,5, 2]`, where other commas are followed by a space.
     pub fn after_decimal_comma(&self) -> Option<&Node> {
         let is_tight = |pair: &&[Node]| {
             let digits = pair[0].text().ok().filter(|text| text.bytes().all(|byte| byte.is_ascii_digit()));
@@ -156,7 +156,7 @@ impl Node {
         matches!(self.value, Value::List(_))
     }
 
-    /// Of all the text in which this value stands.
+    /// A hash of the whole file or flag that this value came from.
     pub fn source_hash(&self) -> u64 {
         self.source.hash
     }

@@ -70,7 +70,7 @@ struct Builder<'a> {
     events: Parser<'a, StrInput<'a>>,
     variables: Variables<'a>,
     anchors: HashMap<usize, Anchored>,
-    /// With aliases expanded, like the next.
+    /// The values and bytes read so far, with aliases expanded.
     values: usize,
     bytes: usize,
     /// The greatest depth within the node that is being read.
@@ -214,7 +214,7 @@ fn pair_up(children: Vec<Node>) -> Result<Vec<(Node, Node)>, ConfigError> {
             (value.line, value.column) = (key.line, key.column);
         }
         match key.text()? {
-            // YAML does not take it for an indent, so the key would land on another level than it seems to be on.
+            // YAML does not treat a no-break space as indentation, so the key would land on the wrong level.
             name if name.starts_with(NO_BREAK_SPACE) => {
                 return Err(key
                     .error("this is indented with no-break spaces, as text from a web page is: make them plain ones"));

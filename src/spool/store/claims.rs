@@ -8,24 +8,24 @@ use parking_lot::Mutex;
 
 use super::{Change, Content, Entry, Millis, Order, State, Store, Table, UNTRIED, now};
 
-/// By number, with whether its try is over and only the record of that is missing.
+/// The claimed messages, by number. The flag is set once a try is over and only its result is still to be stored.
 pub(super) type Claims = Mutex<HashMap<i64, bool>>;
 
-/// Messages that go the same way.
+/// The messages that share a state and a destination.
 #[derive(Clone)]
 pub struct Queue {
     pub state: State,
     pub destination: String,
-    /// One at a time, and none before the one ahead is finished.
+    /// Whether each message waits until the one before it has finished.
     pub in_order: bool,
-    /// A message that is due later than this was put off before the clock went back.
+    /// A due time further ahead than this means that the clock went back, so the message is due now.
     pub max_backoff: Duration,
 }
 
 /// The sole right to try a message, until it is dropped.
 pub struct Claim {
     pub entry: Entry,
-    /// `None` if it is damaged.
+    /// `None` if the message is damaged.
     pub content: Option<Content>,
     store: Arc<Store>,
 }
@@ -58,8 +58,8 @@ impl Queue {
 }
 
 impl Store {
-    /// Up to `most` messages that are due, of which `most_repeats` may have been tried before. Also says when the next
-    /// repeat is due.
+    /// Claims up to `most` due messages, of which up to `most_repeats` are retries. Also returns when the next retry is
+    /// due.
     pub async fn claim(
         self: &Arc<Self>,
         queue: Queue,
@@ -70,7 +70,7 @@ impl Store {
         self.read(move |table| {
             let (chosen, next) = queue.choose(table, &store.claims.lock(), most, most_repeats)?;
             let claim = |number| {
-                // One that cannot be read stays claimed, so that it does not hold up the rest.
+                // An unreadable message stays claimed, so that it does not hold up the rest.
                 let entry =
                     table.entry(number).inspect_err(|error| tracing::error!("message {number} is damaged: {error}"));
                 store.claims.lock().insert(number, entry.is_err());
@@ -84,7 +84,7 @@ impl Store {
         .await
     }
 
-    /// How many messages are being tried, or wait for the record of a try.
+    /// How many messages are being tried, or are waiting for a try's result to be stored.
     pub fn claimed(&self) -> usize {
         self.claims.lock().len()
     }
@@ -96,7 +96,7 @@ impl Claim {
         self.store.write(Order::Write, move |table| table.change(id, &change)).await
     }
 
-    /// The next in order may go, although this one's end could not be recorded yet.
+    /// Lets the next message in order go, although this one's result could not be stored yet.
     pub fn step_aside(&mut self) {
         self.content = None;
         self.store.claims.lock().insert(self.entry.id.number, true);

@@ -1,4 +1,4 @@
-//! Making, locking and checking a store. Nothing is written to one that has not passed its check.
+//! Creates, locks and checks a store. Nothing is written to a store that fails its check.
 
 use std::error::Error;
 use std::fs;
@@ -22,7 +22,7 @@ const VERSION: i32 = 1;
 const APPLICATION: i32 = 0x5441_5250;
 /// Reading all of a larger store would slow a restart. Damage in one is found as its messages are read.
 const FULLY_CHECKED_UP_TO: u64 = 32 << 20;
-/// For a process that is still ending.
+/// How long to wait for the lock, which a process that is exiting may still hold.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
 type OpenError = Box<dyn Error + Send + Sync>;
@@ -67,7 +67,7 @@ fn lock(folder: &Path) -> Result<File, OpenError> {
     }
 }
 
-/// Whole or not at all, so that an empty file can only be a damaged one.
+/// Creates the file atomically, so that an empty file always means damage.
 fn create(folder: &Path, opened: &File) -> Result<(), OpenError> {
     let draft = tempfile::Builder::new().prefix(FILE).tempfile_in(folder)?;
     Connection::open(draft.path())?.execute_batch(&format!(

@@ -1,4 +1,4 @@
-//! The thread that owns a store's file. Whatever has queued up during one commit shares the next.
+//! The thread that owns a store's file. Writes that queue up during one commit share the next.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -15,24 +15,24 @@ use super::table::{Group, Table};
 /// Bounds how long a read waits behind writes.
 const MAX_BATCH: usize = 4_096;
 
-/// Makes a change, and returns what tells its author, once the change is on disk. Dropped if either fails.
+/// Makes a change, and returns a callback to run once it is on disk. The callback is dropped if the commit fails.
 pub type Write = Box<dyn FnOnce(&Table) -> rusqlite::Result<Box<dyn FnOnce() + Send>> + Send>;
 
 pub enum Order {
     /// Sees only what is on disk.
     Read(Box<dyn FnOnce(&Table) + Send>),
     Write(Write),
-    /// Gets a commit of its own, since it touches old pages, and damage there must not turn new messages away.
+    /// A write with its own commit, since it touches old pages, and damage there must not fail new messages.
     Upkeep(Write),
     /// The sender is dropped once the file is closed.
     Close(oneshot::Sender<()>),
 }
 
-/// What other threads can see without asking.
+/// The state that other threads can read without sending an order.
 #[derive(Default)]
 pub struct Shared {
     pub groups: Mutex<Vec<Group>>,
-    /// Why the last commit that failed did, and whether new messages have been failing since.
+    /// The cause of the last failed commit, and whether new messages are still being refused.
     pub failure: Mutex<(String, bool)>,
     /// There may be something new to deliver.
     pub news: watch::Sender<()>,
@@ -45,7 +45,7 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    /// Closes the file, and returns whoever asked for that.
+    /// Runs orders until the store closes. Returns the sender of the `Close` order, if there was one.
     pub fn run(self, orders: Receiver<Order>) -> Option<oneshot::Sender<()>> {
         let files = self.files();
         while let Ok(first) = orders.recv() {

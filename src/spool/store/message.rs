@@ -14,7 +14,7 @@ use siphasher::sip::SipHasher13;
 /// Milliseconds since 1970, which unlike an `Instant` hold across restarts.
 pub type Millis = i64;
 
-/// In place of a due time. Such messages stand in the order of their numbers.
+/// The due time of a message that has not been tried. Such messages go in the order of their numbers.
 pub const UNTRIED: Millis = 0;
 
 pub fn now() -> Millis {
@@ -43,7 +43,7 @@ pub enum State {
 pub struct Entry {
     pub id: Id,
     pub state: State,
-    /// The upstream that it was accepted for, then the `reply_to` of that time, and in the end nothing.
+    /// The upstream that the message was accepted for. After delivery it is the `reply_to`, and finally empty.
     pub destination: String,
     pub accepted: Millis,
     /// When the tries began.
@@ -53,7 +53,7 @@ pub struct Entry {
     pub tries: u32,
     /// The method and the path, without the query.
     pub request: String,
-    /// Of the last try.
+    /// Why the last try failed.
     pub failure: Option<String>,
     pub size: i64,
 }
@@ -69,7 +69,7 @@ pub struct Content {
 pub struct Head {
     #[serde(flatten)]
     pub line: Line,
-    /// Each byte of a value is one character.
+    /// Values are stored as Latin-1, so that any byte survives.
     headers: Vec<(String, String)>,
 }
 
@@ -80,11 +80,11 @@ pub enum Line {
     Reply { status: u16 },
 }
 
-/// Where a proxy sends things now.
+/// A proxy's current upstream and `reply_to`.
 #[derive(Clone)]
 pub struct Destinations {
     pub upstream: String,
-    /// Empty without one.
+    /// Empty if there is no `reply_to`.
     pub reply_to: String,
 }
 
@@ -105,12 +105,12 @@ impl State {
         ["waiting", "replying", "delivered", "dead", "dead"][self as usize]
     }
 
-    /// As users see it.
+    /// The state's name for users, which may be `stranded`.
     pub fn shown(self, destination: &str, present: Option<&Destinations>) -> &'static str {
         if self.is_stranded(destination, present) { "stranded" } else { self.name() }
     }
 
-    /// On its way to somewhere that the proxy no longer sends to.
+    /// Whether the message is bound for a destination that the proxy no longer uses.
     pub fn is_stranded(self, destination: &str, present: Option<&Destinations>) -> bool {
         !self.is_dead() && present.is_some_and(|present| present.of(self) != destination)
     }

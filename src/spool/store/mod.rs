@@ -24,7 +24,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::net::buffer::Charge;
 
-/// Messages that one step of a purge, a retry or expiry takes, so that new ones get their turn in between.
+/// The messages in one step of a purge, a retry or expiry. New messages are written between steps.
 const STEP: usize = 1_000;
 
 pub struct Store {
@@ -39,14 +39,14 @@ pub struct Store {
 /// What to do with chosen messages.
 #[derive(Clone)]
 pub enum Action {
-    /// Only those that are for where the proxy sends now, if that is known.
+    /// Retries only the messages for the proxy's current destinations, if those are known.
     Retry(Option<Destinations>),
-    /// Any, to where the proxy sends now.
+    /// Retries any message, and sends it to the proxy's current destinations.
     Redirect(Destinations),
     Purge,
 }
 
-/// A store at one moment.
+/// A store's counts at one moment.
 #[derive(Default, serde::Serialize)]
 pub struct Levels {
     pub waiting: i64,
@@ -55,12 +55,12 @@ pub struct Levels {
     pub delivered: i64,
     pub dead: i64,
     pub bytes: i64,
-    /// Of those that are neither finished nor dead.
+    /// The age of the oldest message that is neither finished nor dead.
     pub oldest_seconds: f64,
 }
 
 impl Store {
-    /// Blocks. The store closes when it is dropped. Without `check_messages`, a damaged one can be purged.
+    /// Opens the store, blocking. It closes on drop. Without `check_messages`, a damaged store opens and can be purged.
     pub fn open(folder: &Path, check_messages: bool) -> Result<Store, String> {
         let shared = Arc::<Shared>::default();
         let explain = |cause: &dyn std::fmt::Display| format!("cannot open the spool in {}: {cause}", folder.display());
@@ -76,7 +76,7 @@ impl Store {
         Ok(Store { folder: folder.to_owned(), orders, shared, claims: Default::default(), is_open: true.into() })
     }
 
-    /// Resolves once the file stands by itself and is unlocked. Whatever is asked from then on fails.
+    /// Resolves once the log is merged into the file and the lock is released. Later requests fail.
     pub async fn close(&self) {
         let (done, is_done) = oneshot::channel();
         self.is_open.store(false, Relaxed);
@@ -137,7 +137,7 @@ impl Store {
             .await
     }
 
-    /// Returns to how many it applied. Messages that are accepted meanwhile are left out.
+    /// Returns how many messages the action applied to. Messages accepted meanwhile are left out.
     pub async fn act_on_all(&self, groups: Vec<Group>, action: Action) -> Result<usize, String> {
         let (last, mut applied) = (self.read(|table| table.last_number()).await?, 0);
         for group in groups {
@@ -157,7 +157,7 @@ impl Store {
         Ok(applied)
     }
 
-    /// Removes some of the messages that were finished before `time`. Returns when the earliest other one was.
+    /// Removes up to [`STEP`] messages that had finished by `time`. Returns when the oldest remaining one finished.
     pub async fn expire(&self, time: Millis) -> Result<Option<Millis>, String> {
         self.write(Order::Upkeep, move |table| {
             let (mut old, mut next) = (Vec::new(), None);
@@ -178,7 +178,7 @@ impl Store {
         self.shared.groups.lock().clone()
     }
 
-    /// `present` is the proxy's, if there is a proxy.
+    /// `present` has the proxy's current destinations, if a proxy uses this store.
     pub fn levels(&self, present: Option<&Destinations>) -> Levels {
         let mut levels = Levels::default();
         for group in self.shared.groups.lock().iter() {
@@ -224,7 +224,7 @@ impl Store {
         self.orders.send(order(write)).map_err(|_| "it is closed")?;
         match result.await {
             Ok(value) => Ok(value),
-            // By the time that this is answered, the failure has been noted.
+            // This empty read waits until the keeper has recorded why the write failed.
             Err(_) => {
                 self.read(|_| Ok(())).await?;
                 Err(self.shared.failure.lock().0.clone())

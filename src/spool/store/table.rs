@@ -1,4 +1,4 @@
-//! Every statement. None takes longer as the store grows, except where it says so.
+//! All SQL statements. None slows down as the store grows, except where it says so.
 
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OptionalExtension, Params, Result, Row, ToSql, params};
@@ -21,7 +21,7 @@ pub struct Group {
     pub oldest: Millis,
 }
 
-/// How a message is to be after a try.
+/// A message's new state after a try.
 #[derive(Clone)]
 pub struct Change {
     pub state: State,
@@ -30,7 +30,7 @@ pub struct Change {
     pub due: Millis,
     pub tries: u32,
     pub failure: Option<String>,
-    /// Takes the request's place.
+    /// The reply, which replaces the stored request.
     pub reply: Option<Content>,
 }
 
@@ -75,7 +75,7 @@ impl Table<'_> {
         self.0.prepare_cached("SELECT * FROM messages WHERE number = ?")?.query_row([number], entry).optional()
     }
 
-    /// `None` if it is damaged.
+    /// `None` if the content is damaged.
     pub fn content(&self, id: Id) -> Result<Option<Content>> {
         let mut statement = self.0.prepare_cached("SELECT checksum, head, body FROM contents WHERE number = ?")?;
         let stored = statement.query_row([id.number], |row| <(i64, Vec<u8>, Vec<u8>)>::try_from(row)).optional()?;
@@ -84,8 +84,8 @@ impl Table<'_> {
             .and_then(|(_, head, body)| Some(Content { head: serde_json::from_slice(&head).ok()?, body: body.into() })))
     }
 
-    /// Shows `look` the number and due time of each message that is due at `from` or later, until it returns false.
-    /// They come by due time or, without `from`, all and by number.
+    /// Calls `look` with each message's number and due time until it returns false. With `from`, it visits those due
+    /// then or later, by due time. Without, it visits all, by number.
     pub fn scan(
         &self,
         state: State,
@@ -113,7 +113,7 @@ impl Table<'_> {
         statement.query_map(params![group.state, group.destination, after, limit as i64], entry)?.collect()
     }
 
-    /// Does nothing if the message has been purged. A failure does not count if its tries have begun afresh since.
+    /// Ignores a message that has been purged, and a failure from before the message's tries were reset.
     pub fn change(&self, id: Id, change: &Change) -> Result<()> {
         let Change { state, destination, since, due, tries, failure, reply } = change;
         let Some(old) = self.entry(id.number)?.filter(|old| failure.is_none() || old.since == *since) else {
@@ -131,7 +131,7 @@ impl Table<'_> {
         )
     }
 
-    /// Starts its tries afresh. A reply with nowhere to go is finished.
+    /// Resets a message's tries. A reply with no destination is marked as delivered.
     pub fn revive(&self, entry: &Entry, destination: &str, now: Millis) -> Result<()> {
         let (state, due) = match (entry.state.has_reply(), destination) {
             (true, "") => (State::Delivered, now),
