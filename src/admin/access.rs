@@ -56,7 +56,7 @@ impl Access {
         }
     }
 
-    /// The answer for a request that is not let in.
+    /// The error response if this request is refused, or `None` if it may pass.
     pub(super) fn error(&self, head: &Parts) -> Option<ApiResponse> {
         let host = head.headers.get(HOST).and_then(|host| host.to_str().ok());
         let is_own = |origin: &HeaderValue| {
@@ -67,7 +67,7 @@ impl Access {
             _ if !head.headers.get_all(ORIGIN).iter().all(is_own) => {
                 Some(error(StatusCode::FORBIDDEN, "requests from another Origin are refused"))
             }
-            // A page whose name has been pointed at 127.0.0.1 has the same origin, but not a local Host.
+            // Against DNS rebinding: such a page has the same origin, but not a local Host.
             Access::Local if head.headers.contains_key(HOST) && !host.is_some_and(is_local) => {
                 Some(error(StatusCode::FORBIDDEN, "without a token, the Host must be localhost or a loopback address"))
             }

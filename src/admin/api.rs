@@ -17,10 +17,10 @@ use crate::spool::api::{
 };
 use crate::units;
 
-/// For a rule that nobody gave an end.
+/// The lease of a rule for which none was given.
 const DEFAULT_LEASE: Duration = Duration::from_secs(300);
 
-/// All that is armed and stuck, and what it means.
+/// The status of every proxy, and the findings.
 #[derive(Serialize, Deserialize)]
 pub struct Overview {
     pub proxies: Vec<ProxyStatus>,
@@ -117,14 +117,14 @@ async fn put_proxy(engine: &Engine, name: &str, call: &Call, source: &str) -> Re
     let lease = asked_lease(call)?;
     let (mut body, own_name) = (object(call)?, name.to_owned());
     check_name(&mut body, name)?;
-    // Off this thread, since it may look names up.
+    // Off this thread, since reading a proxy may resolve DNS names.
     let read = tokio::task::spawn_blocking(move || {
         let proxy = (Node::from_json(&own_name.into()), Node::from_json(&body.into()));
         Config::read_proxies(&[proxy], &mut Files::forbidden()).map_err(invalid)
     });
     let status = if engine.proxy(name.trim()).is_ok() { StatusCode::OK } else { StatusCode::CREATED };
     for mut config in read.await.map_err(|error| ControlError::Invalid(error.to_string()))?? {
-        // Its rules and guards are leased like any other that comes this way, so that they end too.
+        // The proxy's rules and guards are leased like everything from the API, so that they expire too.
         let rules = std::mem::take(&mut config.rules).into_iter().map(|rule| (lease_of(&rule, lease), rule));
         let mut leases: Vec<_> = rules.map(|(length, rule)| Terms::for_rule(rule, length)).collect();
         let longest_rule = leases.iter().filter_map(|terms| terms.length).max();
@@ -221,7 +221,7 @@ fn check_name(body: &mut Map<String, Value>, name: &str) -> Result<(), ControlEr
     }
 }
 
-/// A misspelt one must not go unnoticed.
+/// Reads the query. Unknown parameters are refused, so that a misspelling is noticed.
 fn parameters(call: &Call, known: &[&str]) -> Result<Parameters, ControlError> {
     let mut given = Parameters::new();
     for (name, value) in form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes()) {

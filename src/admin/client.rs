@@ -15,7 +15,7 @@ use crate::net::client::Client;
 pub struct ApiClient {
     pub client: Client,
     pub token: Option<Token>,
-    /// What to call it in errors.
+    /// The address to show in errors.
     pub address: String,
     pub timeout: Duration,
 }

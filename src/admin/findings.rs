@@ -17,7 +17,7 @@ pub fn hops_of(engine: &Engine) -> Vec<Hop> {
     hops.collect()
 }
 
-/// Where nothing is known but what the proxies have seen.
+/// The findings of a plain run, which has only the proxies' own evidence.
 pub fn findings_of(engine: &Engine) -> Vec<Finding> {
     let of_spools = engine.stores.problems(&engine.spools()).into_iter().map(|problem| {
         Finding::new(problem.kind, &problem.proxy, problem.text, &[(problem.figure.0, problem.figure.1 as f64)])

@@ -1,4 +1,4 @@
-//! The admin's connections, and a request's way in.
+//! Accepts the admin port's connections, and reads their requests.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -19,13 +19,13 @@ use super::{Access, Admin, ApiResponse, Call, error, live_page, text, toxiproxy}
 use crate::net;
 use crate::net::{BindError, Instant, descriptors};
 
-/// For a request to arrive, and between requests.
+/// The limit for a request to arrive, and for idle time between requests.
 const TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_BODY: usize = 4 << 20;
 
 pub(super) struct Connection {
     task: JoinHandle<()>,
-    /// Since when it has had no whole request to be answered.
+    /// When the connection became idle. `None` while a complete request is being answered.
     idle_since: Rc<Cell<Option<Instant>>>,
 }
 

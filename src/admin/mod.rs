@@ -1,5 +1,5 @@
-//! The admin listener: metrics, health, the control API and Toxiproxy's. It runs apart from the workers, so it
-//! answers whatever traffic does.
+//! The admin listener: metrics, health, the control API and Toxiproxy's. It runs apart from the workers, so it answers
+//! under any load.
 
 mod access;
 mod api;
@@ -29,7 +29,7 @@ const TEXT: &str = "text/plain; charset=utf-8";
 
 pub struct Admin {
     pub engine: Arc<Engine>,
-    /// From when every proxy listens until shutdown begins.
+    /// True from when every proxy listens until shutdown begins.
     pub is_ready: Cell<bool>,
     /// One change at a time, so that what a handler has looked at still holds when it acts.
     changing: tokio::sync::Mutex<()>,
@@ -40,7 +40,7 @@ pub struct Admin {
 struct Call {
     head: Parts,
     body: Bytes,
-    /// Decoded.
+    /// The path's segments, percent-decoded.
     path: Vec<String>,
     peer: SocketAddr,
 }
@@ -102,7 +102,7 @@ impl Call {
     }
 }
 
-/// `None` for a request that is not for it.
+/// `None` for a request that is not for the live page.
 fn live_page(head: &Parts) -> Option<ApiResponse> {
     if !is_reading(head) {
         return None;
@@ -112,7 +112,7 @@ fn live_page(head: &Parts) -> Option<ApiResponse> {
         "/favicon.ico" => empty(StatusCode::NO_CONTENT),
         _ => return None,
     };
-    // Inside another site's frame, its buttons could be pressed by a trick.
+    // Forbids framing, against clickjacking.
     answer.headers_mut().insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static("frame-ancestors 'none'"));
     Some(answer)
 }

@@ -1,4 +1,4 @@
-//! What shows only when hops are seen together.
+//! Findings that compare several hops.
 
 use std::time::Duration;
 
@@ -8,9 +8,9 @@ use super::{millis, show};
 use crate::metrics::STUCK_AFTER;
 use crate::net::Instant;
 
-/// An inner timer has to be this many times the outer one, so that equal ones are never told apart.
+/// An inner timer counts as longer only by this factor, so that noise cannot separate equal timers.
 const LONGER: f64 = 1.25;
-/// Trouble that ends sooner after the last fault has ended with it.
+/// Failures that stop within this time of the last fault count as having ended with it.
 const AFTERMATH: Duration = Duration::from_millis(500);
 
 pub fn saturation(hops: &[Hop]) -> Option<Finding> {

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// Something that the measurements show.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Finding {
     pub kind: String,

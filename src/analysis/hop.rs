@@ -24,11 +24,11 @@ pub struct Hop {
     pub evidence: Evidence,
     /// A rule has acted here, perhaps on no call that tarpit saw, as an outage does.
     pub has_fault: bool,
-    /// The tightest timeout guard that covers all its calls.
+    /// The shortest timeout guard that covers all of the hop's calls.
     pub guard_timer: Option<Duration>,
     /// The hops that its upstream calls. `None` if that is not known.
     pub callees: Option<Vec<String>>,
-    /// Its upstream counts the work that it did for callers who had left.
+    /// Whether the upstream itself counts the work that it did for callers who had left.
     pub counts_waste: bool,
 }
 
@@ -37,7 +37,7 @@ pub struct Hop {
 pub(super) enum Limit {
     Caller(Duration),
     Guard(Duration),
-    /// Nothing did, for this long.
+    /// No timer ended the calls within this time.
     Beyond(Duration),
 }
 

@@ -84,12 +84,12 @@ impl Subject {
 }
 
 impl Unit {
-    /// For people. A share is never rounded to all or nothing when it is not.
+    /// Formats a value for people. A share is never rounded to 0% or 100%.
     pub fn show(self, value: Option<f64>) -> String {
         value.map_or("-".into(), |value| self.show_with(value, 0))
     }
 
-    /// With `more` digits than usual.
+    /// Formats a value with `more` digits than usual.
     pub fn show_with(self, value: f64, more: usize) -> String {
         let digits = |value: f64| if value >= 99.5 { 0 } else { usize::from(value < 9.995) + 1 };
         let step = 0.1_f64.powi(more as i32 + 1);

@@ -21,9 +21,9 @@ pub use phase::{Figures, PhaseFigures};
 /// What else is known of a run, so that it need not be guessed from the hops.
 #[derive(Clone, Copy, Default)]
 pub struct Known {
-    /// Whoever sends the traffic was still doing so when the evidence was taken, and reports on it by itself.
+    /// A load was still running when the evidence was taken, and has its own findings.
     pub load: bool,
-    /// Full pools are seen directly.
+    /// Full pools are measured directly, and need not be inferred.
     pub pools: bool,
 }
 

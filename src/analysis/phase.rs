@@ -11,7 +11,7 @@ pub struct PhaseFigures {
     pub name: String,
     pub start: f64,
     pub end: f64,
-    /// Its rules, described.
+    /// Descriptions of the phase's rules.
     pub faults: Vec<String>,
     pub guards: Vec<String>,
     pub figures: Figures,

@@ -12,9 +12,9 @@ use super::{millis, show};
 use crate::units::Time;
 
 const MIN_GOOD_CALLS: u64 = 50;
-/// Times the 99th percentile of good calls.
+/// The recommended timer is at least this multiple of the 99th percentile of good calls.
 const MARGIN: u32 = 2;
-/// A pause of the caller's own, for garbage collection or a busy core, can take this long.
+/// The shortest timer to recommend. Garbage collection or a busy core can pause a caller this long.
 const SHORTEST: Duration = Duration::from_millis(50);
 
 pub fn timer(hop: &Hop) -> Option<Finding> {
@@ -64,7 +64,7 @@ pub fn timer(hop: &Hop) -> Option<Finding> {
     Some(Finding::new("recommended_timer", name, text, &evidence))
 }
 
-/// To a number that someone would write.
+/// Rounds up to a number that someone would write.
 fn round_up(time: Duration) -> Duration {
     let steps = (0..10).flat_map(|power| [10, 15, 20, 25, 30, 40, 50, 75].map(|step| step * 10_u64.pow(power)));
     steps.map(Duration::from_millis).find(|step| *step >= time).unwrap_or(time)

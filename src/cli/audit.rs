@@ -16,7 +16,7 @@ use crate::experiment::Audit;
 use crate::relay::Readers;
 use crate::units;
 
-/// Events that may come between two looks at them.
+/// How many events can queue up between two polls by the audit.
 const BACKLOG: usize = 65_536;
 
 #[derive(clap::Args)]

@@ -17,7 +17,7 @@ use crate::relay::Readers;
 use crate::{net, units};
 
 const DEFAULT_ADMIN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8474);
-/// Tells a tarpit that this one starts that the `TARPIT_ADMIN` it inherits is taken.
+/// Tells a child tarpit that the `TARPIT_ADMIN` address that it inherits is taken.
 const PARENT: &str = "TARPIT_PARENT_ADMIN";
 /// One worker passes some 50,000 requests a second, so more than a few are rarely of use.
 const MAX_DEFAULT_THREADS: usize = 4;

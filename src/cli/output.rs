@@ -4,7 +4,7 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-/// A reader never sees half of it.
+/// Writes a file atomically, so that a reader never sees half of it.
 pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<(), String> {
     let write = || {
         // Renaming over a pipe, a device or a link would replace it.
@@ -19,7 +19,7 @@ pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<(), String> {
     write().map_err(|error| format!("cannot write {}: {error}", path.display()))
 }
 
-/// Found out now, and not after an hour's run.
+/// Checks an output path before the run, so that it does not fail an hour later.
 pub fn check_writable(path: &Path) -> Result<(), String> {
     let tried = match path.metadata() {
         Ok(existing) if existing.is_dir() => Err(std::io::ErrorKind::IsADirectory.into()),

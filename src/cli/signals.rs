@@ -25,7 +25,7 @@ impl Stops {
     }
 }
 
-/// For a command that has nothing to reload, so that SIGHUP means that the terminal has gone.
+/// Resolves on a request to stop. SIGHUP counts too, since these commands have nothing to reload.
 pub fn interruption() -> std::io::Result<impl Future<Output = ()>> {
     let (mut stops, mut hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
     Ok(async move {

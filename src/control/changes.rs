@@ -22,8 +22,7 @@ pub enum OpenConnections {
 }
 
 impl Engine {
-    /// Creates a proxy, or changes the one of that name. What was added to it while running stays, unless one of
-    /// `leases` takes its place.
+    /// Creates or updates a proxy. Its leases stay, unless one of `leases` replaces them.
     pub async fn put_proxy(
         &self,
         config: ProxyConfig,
@@ -87,7 +86,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Makes `terms` all that their holder has on this proxy. Returns the counters from just before.
+    /// Replaces the holder's lease on this proxy with `terms`. Returns the counters from just before.
     pub async fn put_lease(&self, proxy: &str, terms: Terms, source: &str) -> Result<Readings, ControlError> {
         let mut state = self.lock_for_change().await?;
         let seed = self.seed(state.seed);
@@ -113,7 +112,7 @@ impl Engine {
         Ok(readings)
     }
 
-    /// What is unchanged from `kept` keeps its counters.
+    /// Builds a lease. Rules and guards that are unchanged from `kept` keep their counters.
     pub(super) fn lease(&self, proxy: &str, terms: Terms, kept: Option<&Lease>, seed: u64, source: &str) -> Lease {
         let guards = ActiveGuard::all(terms.guards, kept.map_or(&[], |old| &old.guards), proxy, &self.metrics);
         let mut past_actions = kept.map(|old| old.past_actions.clone()).unwrap_or_default();
@@ -135,7 +134,7 @@ impl Engine {
         }
     }
 
-    /// For leases that have been added `since` then.
+    /// Applies the leases added at or after `since`, and schedules their expiry.
     async fn bring_into_force(&self, running: &mut Running, since: Instant, source: &str) {
         running.refresh(self, source).await;
         self.note_trial(running.has_armed_since(since));
@@ -160,7 +159,7 @@ impl Engine {
         Ok(readings)
     }
 
-    /// Lifts one rule, all of a proxy's, or all there are. Returns the proxy and name of each.
+    /// Lifts one rule, all of a proxy's rules, or every rule. Returns the proxy and name of each.
     pub async fn clear(
         &self,
         proxy: Option<&str>,
@@ -230,7 +229,7 @@ pub(super) async fn end_leases(engine: Weak<Engine>, mut next_expiry: watch::Rec
     }
 }
 
-/// Only a single rule, which someone has put by name, may take the place of another.
+/// Checks the limits and for name clashes. Only a single rule that is put by name may replace another.
 fn check_room(running: &Running, terms: &Terms) -> Result<(), ControlError> {
     let others = || running.leases.iter().filter(|lease| lease.holder != terms.holder);
     let taken: HashSet<_> = match terms.holder {

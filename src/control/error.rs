@@ -6,7 +6,7 @@ use crate::net::BindError;
 use crate::spec::yaml::unknown;
 use crate::spool::api::SpoolError;
 
-/// Nothing has changed.
+/// After any of these errors, nothing has changed.
 #[derive(Debug)]
 pub enum ControlError {
     Invalid(String),

@@ -10,12 +10,11 @@ use crate::net::Instant;
 use crate::rule::Armed;
 use crate::spec::{Guard, MAX_GUARDS, MAX_RULES, Rule, Toxic};
 
-/// Whose a lease is.
 #[derive(Clone, PartialEq)]
 pub enum Leaseholder {
-    /// One rule's own. Putting it again starts the rule afresh.
+    /// A single rule. Putting it again starts the rule afresh.
     Rule(String),
-    /// A client that steers a whole set, and repeats itself to renew it.
+    /// A client that steers a set of rules and guards, and sends them again to renew the lease.
     Client(String),
     Toxic(String),
     /// A PUT of the whole proxy. This lease has its guards, and a file's proxy is restored when it ends.
@@ -28,7 +27,7 @@ pub struct Terms {
     pub guards: Vec<Guard>,
     /// `None` is forever.
     pub length: Option<Duration>,
-    /// What the rule stands for, which Toxiproxy's clients ask back.
+    /// The toxic that the rule came from, which Toxiproxy's clients can read back.
     pub toxic: Option<Toxic>,
 }
 
@@ -41,9 +40,9 @@ pub struct Lease {
     pub toxic: Option<Toxic>,
     /// The most calls in flight since its client last took readings.
     pub in_flight_peak: u64,
-    /// By name, how often the guards that it no longer has stepped in.
+    /// The action counts of guards that have left this lease, by name.
     pub past_actions: BTreeMap<String, u64>,
-    /// Someone cleared it. It stays, empty, so that its client's next renewal is refused and does not undo that.
+    /// The lease was cleared. It stays, empty, so that its client's next renewal is refused and cannot bring it back.
     pub is_revoked: bool,
 }
 
@@ -73,7 +72,7 @@ impl Lease {
         self.rules.iter().any(|armed| &*armed.rule.name == name)
     }
 
-    /// Returns whether it has to be remembered.
+    /// Empties the lease. Returns whether it must be kept, to refuse its client's next renewal.
     pub fn revoke(&mut self) -> bool {
         (self.rules, self.guards, self.is_revoked) = (Vec::new(), Arc::default(), true);
         matches!(self.holder, Leaseholder::Client(_))

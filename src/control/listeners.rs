@@ -11,8 +11,8 @@ use crate::proxy::{Listener, bind};
 use crate::relay::Workers;
 use crate::spec::ProxyConfig;
 
-/// A listener for each proxy that is to listen. One of `outgoing` that is on the right address is kept, whoever had it.
-/// On failure, everything listens as it did.
+/// Returns a listener for each proxy that should listen, reusing any in `outgoing` that has the right address. On
+/// failure, the old listeners are restored.
 pub async fn for_proxies(
     wanted: &[ProxyConfig],
     outgoing: &mut [&mut Running],
@@ -36,7 +36,7 @@ pub async fn for_proxies(
     let new: Vec<_> =
         listening().zip(&kept).filter(|(_, kept)| kept.is_none()).map(|(proxy, _)| proxy.listen).collect();
 
-    // A listener that moves, say from loopback to every interface, stands in its own way.
+    // A listener that moves, say from loopback to every interface, must close before its new address can be bound.
     let is_in_the_way = |listener: &Arc<Listener>| {
         !is_kept.contains(&Arc::as_ptr(listener)) && new.iter().any(|listen| net::overlap(*listen, listener.address))
     };

@@ -45,7 +45,7 @@ pub struct Options {
     pub readers: Readers,
     /// Evidence starts afresh whenever a rule is armed, so that it is about the latest trial.
     pub forgets_old_failures: bool,
-    /// Whether each rule fired is remembered after it has been lifted.
+    /// Whether to remember which rules fired after they are lifted.
     pub remembers_rules: bool,
     /// Each spool gets a new store inside its `dir`, which closing removes.
     pub scratch_spools: bool,
@@ -81,7 +81,7 @@ pub struct Engine {
     state: Mutex<State>,
     /// A copy for readers, who must not wait for a change.
     proxies: ArcSwap<Vec<Proxy>>,
-    /// By proxy, name and description, whether a rule has fired.
+    /// Whether each rule has fired, by proxy, name and description.
     has_fired: parking_lot::Mutex<BTreeMap<[String; 3], bool>>,
     /// When a lease next ends.
     next_expiry: watch::Sender<Option<Instant>>,
@@ -95,7 +95,7 @@ struct State {
 }
 
 impl Engine {
-    /// The runtime of the calling thread ends leases.
+    /// A task on the calling thread's runtime expires leases.
     pub fn start(options: Options) -> Result<Arc<Engine>, Box<dyn Error + Send + Sync>> {
         let metrics = Arc::new(Metrics::new(options.threads)?);
         let engine = Arc::new(Engine {
@@ -135,7 +135,7 @@ impl Engine {
         self.proxies().iter().map(|proxy| (variable(&proxy.name), proxy.address.to_string())).collect()
     }
 
-    /// The seed that applies, given that of the files. Without any, it is as random as the instance.
+    /// The seed from the options, or else from the files, or else the random instance number.
     pub fn seed(&self, of_files: Option<u64>) -> u64 {
         self.options.seed.or(of_files).unwrap_or(self.instance.into())
     }
@@ -170,7 +170,7 @@ impl Engine {
         self.stores.close(timeout).await;
     }
 
-    /// Makes `config` all that files and flags define. What it leaves unchanged, or the API made, is not touched.
+    /// Replaces the proxies from files and flags with `config`. Unchanged proxies and the API's are not touched.
     pub async fn apply(&self, config: Config) -> Result<(), ControlError> {
         let mut state = self.lock_for_change().await?;
         let (seed, began) = (self.seed(config.seed), Instant::now());
@@ -185,7 +185,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Lifts every fault, stops listening, and waits up to `patience` for open connections to finish.
+    /// Lifts every fault, stops listening, and waits up to `timeout` for open connections to finish.
     pub async fn drain(&self, timeout: Duration) {
         let mut state = self.state.lock().await;
         state.is_stopping = true;
@@ -272,7 +272,7 @@ impl Engine {
         self.proxies.store(Arc::new(state.by_name.values().map(published).collect()));
     }
 
-    /// By proxy, name and description, whether each rule that was ever armed has fired. Needs [`Options::remembers_rules`].
+    /// Whether each rule ever armed has fired, by proxy, name and description. Needs [`Options::remembers_rules`].
     pub fn fired_rules(&self) -> BTreeMap<[String; 3], bool> {
         for proxy in self.proxies().iter() {
             proxy.snapshot().rules.all().iter().for_each(|armed| self.note_fired(&proxy.name, armed));

@@ -1,4 +1,4 @@
-//! One proxy as the engine keeps it: what its configuration says, what was added or cleared since, and the sum of those.
+//! One running proxy: its configuration, what was added or cleared since, and the snapshot that results.
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -29,25 +29,25 @@ pub struct Running {
     /// `None` while it does not listen.
     pub listener: Option<Arc<Listener>>,
     pub listen_as_written: Option<String>,
-    /// One of these is out of force while a leased rule has its name.
+    /// The configured rules. A leased rule of the same name overrides one.
     pub own_rules: Vec<Arc<Armed>>,
     /// The settings in its file, without the rules.
     file: Option<ProxyConfig>,
     /// The file's rules, while the API's settings stand in their place.
     set_aside: Vec<Arc<Armed>>,
-    /// Whether those settings end with a lease.
+    /// Whether the file's settings come back when the proxy's lease ends.
     pub restores_file: bool,
     own_guards: Arc<[Arc<ActiveGuard>]>,
-    /// The names of own rules that stay lifted until the text with the hash `text` is edited.
+    /// The configured rules that were cleared. They stay lifted until the file's hash, `text`, changes.
     cleared: HashSet<Arc<str>>,
     text: u64,
     pub leases: Vec<Lease>,
-    /// One for each spool.
+    /// Each spool, with a guard that stops its delivery on drop.
     pub deliveries: Vec<(Spool, DropGuard)>,
 }
 
 impl Running {
-    /// Does nothing until it is configured.
+    /// The proxy does nothing until it is configured.
     pub fn new(config: &ProxyConfig, engine: &Engine, source: &str) -> Running {
         let destination =
             Destination::new(&config.name, config.upstream.clone(), &engine.metrics, engine.options.readers.clone());
@@ -122,7 +122,7 @@ impl Running {
         self.start_deliveries(engine);
     }
 
-    /// Those of unchanged spools go on.
+    /// Starts delivery for new spools, and stops it for removed ones. Unchanged spools keep running.
     fn start_deliveries(&mut self, engine: &Engine) {
         let (snapshot, mut before) = (self.destination.snapshot(), std::mem::take(&mut self.deliveries));
         for spool in snapshot.spools.iter() {
@@ -138,7 +138,7 @@ impl Running {
         }
     }
 
-    /// For one that takes the place of `old`, which spoke another protocol.
+    /// Takes over the file's settings from `old`, a proxy that this one replaces because the protocol changed.
     pub fn inherit_file(&mut self, old: &mut Running, source: &str) {
         if source != super::CONFIGURATION {
             old.set_aside.append(&mut old.own_rules);
@@ -193,7 +193,7 @@ impl Running {
         self.destination.snapshot().rules.all().iter().any(|armed| armed.since() >= time)
     }
 
-    /// Its leases stay when it is configured anew, and the limits hold for the sum.
+    /// Checks the limits on rules and guards for `config` plus the leases, which survive reconfiguration.
     pub fn check_room_for(&self, config: &ProxyConfig) -> Result<(), ControlError> {
         let leased = self.leased_names();
         let rules = leased.len() + config.rules.iter().filter(|rule| !leased.contains(&*rule.name)).count();
@@ -204,7 +204,7 @@ impl Running {
         names(self.leases.iter().flat_map(|lease| &lease.rules))
     }
 
-    /// Takes out the file's rules of chosen names, until it is edited. Call [`Running::refresh`] next.
+    /// Removes the chosen configured rules until their file is edited. Call [`Running::refresh`] next.
     pub fn clear_own(&mut self, is_chosen: impl Fn(&str) -> bool) {
         for rules in [&mut self.own_rules, &mut self.set_aside] {
             self.cleared
@@ -212,12 +212,12 @@ impl Running {
         }
     }
 
-    /// Takes out the leased rules of chosen names, with whatever else their leases hold.
+    /// Revokes every lease that holds a chosen rule.
     pub fn clear_leased(&mut self, is_chosen: impl Fn(&str) -> bool) {
         self.leases.retain_mut(|lease| !lease.rules.iter().any(|armed| is_chosen(&armed.rule.name)) || lease.revoke());
     }
 
-    /// With the leases that have no rule.
+    /// Clears every rule and revokes every lease, even one without rules.
     pub fn clear_all(&mut self) {
         self.clear_own(|_| true);
         self.leases.retain_mut(Lease::revoke);
@@ -237,7 +237,7 @@ impl Running {
         downstream::notify(&engine.workers, &self.destination, Notice::Drain).await;
     }
 
-    /// Its own rules that no leased rule stands in for, and then the leased ones.
+    /// The configured rules that no leased rule overrides, and then the leased rules.
     fn rules_in_force(&mut self) -> Vec<Arc<Armed>> {
         let leased = || self.leases.iter().flat_map(|lease| &lease.rules);
         let taken = names(leased());
@@ -294,7 +294,7 @@ pub fn names<'a>(rules: impl Iterator<Item = &'a Arc<Armed>>) -> HashSet<&'a str
     rules.map(|armed| &*armed.rule.name).collect()
 }
 
-/// What has come, and what has gone.
+/// Returns the added items and the removed items.
 fn difference<T>(before: &[Arc<T>], after: &[Arc<T>]) -> (Vec<Arc<T>>, Vec<Arc<T>>) {
     let missing = |these: &[Arc<T>], from: &[Arc<T>]| {
         let from: HashSet<_> = from.iter().map(Arc::as_ptr).collect();

@@ -26,21 +26,21 @@ pub struct ProxyStatus {
     pub source: String,
     pub connections_open: i64,
     pub in_flight: u64,
-    /// In flight for over a second.
+    /// Exchanges in flight for over a second.
     #[serde(default)]
     pub stuck: u64,
     pub oldest_in_flight_seconds: f64,
-    /// Of all exchanges that have ended, as their callers saw them.
+    /// The latency of all ended exchanges, as their callers saw it.
     #[serde(default)]
     pub latency: Sum,
-    /// Of those that were sent upstream, without injected time.
+    /// The latency of the exchanges that were sent upstream, without injected time.
     #[serde(default)]
     pub upstream_latency: Sum,
     /// Exchanges that have ended, by outcome.
     pub requests: BTreeMap<String, u64>,
     pub rules: Vec<RuleStatus>,
     pub guards: Vec<GuardStatus>,
-    /// Upstream first, and then in the order of their making.
+    /// Upstream toxics first, and then in order of creation.
     #[serde(skip)]
     pub toxics: Vec<Toxic>,
     #[serde(skip)]
@@ -83,16 +83,16 @@ pub struct Readings {
     pub requests: u64,
     pub ok: u64,
     pub wrongly_aborted: u64,
-    /// Since readings were last taken.
+    /// The most calls in flight since readings were last taken.
     pub in_flight_peak: u64,
-    /// Stopped by a fault now, or in flight for unusually long.
+    /// Calls that a fault has stopped, or that have been in flight for unusually long.
     pub stuck: u64,
     pub fired: BTreeMap<String, u64>,
     pub actions: BTreeMap<String, u64>,
 }
 
 impl RuleStatus {
-    /// The keys that are not the rule's own.
+    /// The keys that a status adds to the rule's own.
     pub const READ_ONLY: [&str; 7] =
         ["description", "source", "armed", "matched", "fired", "active", "expires_in_seconds"];
 
@@ -180,7 +180,7 @@ impl Engine {
         }
     }
 
-    /// For the client that holds `lease`, which has been taken out of `running`. `successor` takes its place.
+    /// The readings for the holder of `lease`, which has been removed from `running` in favour of `successor`.
     pub(super) fn readings(&self, running: &mut Running, lease: Option<&Lease>, successor: Option<&Lease>) -> Readings {
         let mut readings = Readings { instance: self.instance, ..Readings::default() };
         let leases = || lease.into_iter().chain(successor);

@@ -7,13 +7,13 @@ use crate::analysis::{Key, Unit};
 use crate::units;
 
 pub struct Condition {
-    /// Its index and name. `None` is the whole run.
+    /// The phase's index and name. `None` means the whole run.
     pub phase: Option<(usize, String)>,
     pub key: Key,
     pub unit: Unit,
     /// All must hold.
     pub comparisons: Vec<Comparison>,
-    /// Conditions of one entry share this. To abort, all of them must hold.
+    /// The index of the list entry that this came from. An abort needs all of an entry's conditions to hold.
     pub entry: usize,
 }
 
@@ -32,7 +32,7 @@ impl Condition {
         format!("{} {name} {measure} {}", subject.word(), comparisons.join(" and "))
     }
 
-    /// With as many digits as it takes for the figure to agree with the verdict.
+    /// Formats `value` with enough digits that the figure agrees with the verdict.
     pub fn show(&self, value: f64) -> String {
         let agrees =
             |shown: &String| read_quantity(shown, self.unit).is_ok_and(|read| self.holds(read) == self.holds(value));

@@ -117,7 +117,7 @@ fn read_comparison(text: &str, unit: Unit) -> Result<Comparison, String> {
     let signed = SIGNS.iter().find_map(|(sign, allowed)| Some((*sign, *allowed, text.strip_prefix(sign)?.trim())));
     let (sign, allowed, quantity) = match signed {
         Some(signed) => signed,
-        // A count can be meant exactly, and so can all or nothing.
+        // A count, 0% or 100% may be meant exactly, so it needs no sign.
         None if unit == Unit::Count || matches!(text.replace(' ', "").as_str(), "0%" | "100%") => {
             ("=", &[Ordering::Equal][..], text.as_str())
         }

@@ -12,9 +12,9 @@ use crate::analysis::{Hop, Known, PhaseFigures, Subject, Unit, millis, of_hops, 
 
 /// Fewer requests than this prove nothing.
 const ENOUGH: f64 = 10.0;
-/// A load is hurt if it keeps less than this share of its successes,
+/// A load is hurt if it keeps less than this share of its successes.
 const HURT: f64 = 0.9;
-/// or if its median grows by this factor, and by at least this many milliseconds.
+/// A load is also hurt if its median grows by this factor, and by at least this many milliseconds.
 const SLOWED: (f64, f64) = (5.0, 100.0);
 const AMPLIFIED: f64 = 1.3;
 /// Hops are compared between phases only if the loads' rates changed alike, to within this factor.
@@ -23,13 +23,13 @@ const SAME_MIX: f64 = 1.15;
 /// What was noted while the variant ran.
 #[derive(Default)]
 pub struct Observed {
-    /// As they were at the end of the trial.
+    /// The hops as they were at the end of the trial.
     pub hops: Vec<Hop>,
     /// When each stand-in's pool became full and stayed so, counted from the start of the trial.
     pub saturated: BTreeMap<String, Duration>,
 }
 
-/// The phases from the first to the last that has a fault of its own, or else all of them.
+/// The trial: from the first to the last phase with a fault that not every phase has. Without any, all phases.
 pub fn trial(scenario: &Scenario) -> Range<usize> {
     let phases = &scenario.phases;
     let is_standing = |fault: &String| phases.iter().all(|phase| phase.faults.contains(fault));
@@ -133,7 +133,7 @@ impl Run<'_> {
         Some(Finding::new("healthy_route_hurt", name, text, &evidence))
     }
 
-    /// The share of a load that would need the faulted hops, if all their calls before the fault had been its own.
+    /// An upper bound on the share of a load that needs the faulted hops: it assumes that all their calls were its own.
     fn most_exposed(&self, load: &Load) -> Option<f64> {
         let is_sound = |name: &&str| self.hops.iter().any(|hop| hop.name == *name && !hop.is_faulted());
         let faulted = self.scenario.names(Subject::Proxy).filter(|name| !is_sound(name));

@@ -49,7 +49,7 @@ impl Meters {
         self.phase.with_label_values(&[variant, phase]).set(1);
     }
 
-    /// A variant has ended, and its gauges with it.
+    /// Resets the gauges when a variant ends.
     pub fn clear(&self) {
         [&self.in_flight, &self.workers, &self.busy, &self.queue, &self.phase].iter().for_each(|gauge| gauge.reset());
     }

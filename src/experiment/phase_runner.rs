@@ -19,7 +19,7 @@ use crate::spec::Config;
 
 /// An outside driver that was told to run as long as the phases needs a moment more to end by itself.
 const DRIVER_GRACE: Duration = Duration::from_secs(2);
-/// A look that comes this late means that the whole process was stalled, and the figures with it.
+/// A sample this late means that the whole process stalled, which spoils the figures.
 const MAX_STALL: Duration = Duration::from_millis(500);
 const SETTLING_CHECK: Duration = Duration::from_millis(10);
 
@@ -29,7 +29,7 @@ pub struct Progress<'a> {
     pub phase: Option<&'a str>,
     pub elapsed: Duration,
     pub length: Duration,
-    /// Of the phase so far, and for a load of its last seconds.
+    /// The figures of the phase so far. A load's cover only the last seconds.
     pub figures: Figures,
     pub subjects: &'a [(Subject, String)],
 }
@@ -43,7 +43,7 @@ pub struct PhaseRunner<'a> {
     fleets: Vec<Fleet>,
     longest_stall: Duration,
     is_past_last_phase: bool,
-    /// Those that have begun.
+    /// The phases that have begun.
     phases: Vec<PhaseFigures>,
 }
 

@@ -174,7 +174,7 @@ fn value_of(
     }
     match assignment.iter().find(|(name, _)| name == variable) {
         Some((_, value)) => Ok(value.clone()),
-        // Each request fills it in.
+        // Each request fills in its own UUID.
         None if variable == "uuid" => Ok(UUID.to_owned()),
         None => Err(unknown(
             "variable",

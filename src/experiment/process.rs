@@ -20,14 +20,14 @@ pub struct Process {
     pub name: String,
     command: Vec<String>,
     env: Vec<(String, String)>,
-    /// That of the experiment file.
+    /// The folder of the experiment file.
     folder: PathBuf,
     ready: Option<Probe>,
     ready_within: Duration,
 }
 
 enum Probe {
-    /// Any answer but a 5xx.
+    /// Ready on any status but a 5xx.
     Http(Target),
     Connect(Endpoint),
 }

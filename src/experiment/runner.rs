@@ -30,9 +30,9 @@ use crate::relay::Workers;
 use crate::report::Report;
 use crate::spec::{Config, ProxyConfig};
 
-/// From when all is ready until the first phase, for the load's thread to get going.
+/// A pause before the first phase, so that the load's thread can start.
 const LEAD_TIME: Duration = Duration::from_millis(20);
-/// For a program to end once asked to.
+/// How long a program gets to exit after a signal.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 type Variables = Vec<(String, String)>;
@@ -41,7 +41,7 @@ pub struct Runner<'a> {
     pub engine: &'a Engine,
     /// An outside load driver and its arguments, or nothing.
     pub driver: &'a [OsString],
-    /// For sidecars, where the file gives none.
+    /// The admin token for sidecars, if the file gives none.
     pub token: Option<Token>,
     /// Called when a variant's proxies listen. Returns variables for the programs that are started.
     pub on_listening: &'a dyn Fn() -> Result<Variables, String>,

@@ -28,7 +28,7 @@ use crate::net::Instant;
 const MAX_POINTS: u32 = 500;
 /// `abort_if` judges rates, shares and latency over this much of the recent past, and only from enough requests.
 const RECENT: Duration = Duration::from_secs(2);
-/// A pool that is full for less is only busy.
+/// A pool that is full for less time than this is busy, not saturated.
 const SATURATED_AFTER: Duration = Duration::from_millis(400);
 const MIN_RECENT_REQUESTS: u64 = 5;
 
@@ -50,11 +50,11 @@ pub struct Sampler<'a> {
     pub sources: Sources<'a>,
     start: Instant,
     last_tick: Instant,
-    /// Each phase's, those of the wait after the last, and the whole run's.
+    /// The figures of each phase, then of the wait after the last phase, then of the whole run.
     figures: Vec<Figures>,
     /// What each counter read at the last tick, by its key and its proxy.
     counted: BTreeMap<(Key, String), u64>,
-    /// With its proxy, how often it had fired, and its latest phase. A rule that is armed again is a new state.
+    /// Each rule's proxy, state, last `fired` count and latest phase. A rule that is armed again gets a new entry.
     rules: HashMap<*const RuleState, (String, Arc<RuleState>, u64, usize)>,
     pub fired: Fired,
     /// For each tick: when it began, its phase, and what ended during it for each load.
@@ -128,7 +128,7 @@ impl<'a> Sampler<'a> {
         self.trial_began = Some(at);
     }
 
-    /// To be called while its faults are still in force.
+    /// Call this while the trial's faults are still in force.
     pub fn end_trial(&mut self) {
         if self.trial_began.take().is_some() {
             let mut hops = hops_of(self.sources.engine);
@@ -183,7 +183,7 @@ impl<'a> Sampler<'a> {
             let mut tally = Tally::default();
             ticks().for_each(|(.., loads)| tally.add(&loads[index]));
             let rates = [("goodput", tally.ok), ("throughput", tally.ok + tally.failed)];
-            // A hang ends nothing, so it would never show.
+            // Hung requests never end, so they would not show without this.
             self.sources.ledgers[index].lock().add_overdue(self.last_tick, &mut tally);
             let per_second = |count: u64| span.map(|span| count as f64 / span.as_secs_f64());
             let quality = tally
@@ -257,7 +257,7 @@ impl<'a> Sampler<'a> {
         }
     }
 
-    /// Also to be called just after a change, so that a guard's count starts before it can act.
+    /// Call this just after a change too, so that a guard's count starts before it can act.
     pub fn read_rules_and_guards(&mut self, phase: usize) {
         let scenario = self.sources.scenario;
         let nothing = scenario.names(Subject::Rule).map(|name| Subject::Rule.key(name, "fired"));

@@ -25,9 +25,9 @@ pub struct Scenario {
     pub processes: Vec<Process>,
     pub loads: Vec<Arc<Load>>,
     pub watches: Vec<Watch>,
-    /// The proxies without any rule or guard, for while the rest starts.
+    /// The proxies without rules or guards, used while everything else starts.
     pub at_rest: Vec<ProxyConfig>,
-    /// Those that they ask for.
+    /// The ports that the proxies are configured to listen on.
     pub ports: Vec<u16>,
     pub phases: Vec<Phase>,
     /// Everything that can be measured, in the order of the file.
@@ -48,7 +48,7 @@ pub struct Phase {
     pub proxies: Vec<ProxyConfig>,
     /// One for each remote.
     pub orders: Vec<Orders>,
-    /// Its rules and guards, described.
+    /// Descriptions of the phase's rules and guards.
     pub faults: Vec<String>,
     pub guards: Vec<String>,
     /// The proxies that have an outage, and so do not see all their calls.

@@ -7,7 +7,7 @@ use crate::report::{Sweep, Variant};
 
 /// A load is mentioned if it ever succeeded less often than this.
 const WORTH_MENTIONING: f64 = 0.99;
-/// Failing that, if its mean latency differed by this factor, and by at least this many milliseconds.
+/// A load is also mentioned if its mean latency differed by this factor, and by at least this many milliseconds.
 const SLOWER: (f64, f64) = (1.25, 10.0);
 /// With more variants than this, a sentence names only the worst and the best.
 const MAX_LISTED: usize = 4;
@@ -72,7 +72,7 @@ fn compared(variants: &[Variant], ranked: &[Seen], phase: &str, unit: Unit) -> S
     in_phase.iter().map(|seen| unit.show(Some(seen.value)) + &with(seen.variant)).collect::<Vec<_>>().join(", ")
 }
 
-/// Taken in the longest phase that has a fault, or in the longest of all. Of equals, the later is the more settled.
+/// Compares variants in the longest phase with a fault, or else the longest of all. A tie goes to the later phase.
 pub fn sweep(variable: &str, variants: &[Variant]) -> Option<Sweep> {
     let weight = |phase: &PhaseFigures| (!phase.faults.is_empty(), ((phase.end - phase.start) * 1e3).round() as u64);
     let (index, about) = variants.first()?.phases.iter().enumerate().max_by_key(|(_, phase)| weight(phase))?;

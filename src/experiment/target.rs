@@ -18,7 +18,7 @@ pub type Addresses = HashMap<String, SocketAddr>;
 #[derive(Clone)]
 pub struct Target {
     pub place: Place,
-    /// With the query.
+    /// The path and the query.
     pub path: String,
     pub tls: Option<Arc<UpstreamTls>>,
 }
@@ -32,7 +32,7 @@ pub enum Place {
 /// What a target can name.
 #[derive(Default)]
 pub struct Known {
-    /// With whether each listens for TLS.
+    /// Each proxy's name, and whether it listens for TLS.
     proxies: Vec<(String, bool)>,
     /// Each service's paths.
     pub services: Vec<(String, Vec<String>)>,
@@ -91,7 +91,7 @@ impl Target {
                 return Err(tls.error("`tls` needs an `https://` URL, or a proxy that has `tls`"));
             }
             (false, None, _) => None,
-            // Our own listener, on this machine.
+            // The target is tarpit's own listener, so its certificate needs no check.
             (true, None, Place::Proxy(_)) => Some(node.read(|_| UpstreamTls::new(&host, Trust::Anyone, None, &[]))?),
             (true, ..) => Some(read_client_tls(tls, node, &host, files)?.0),
         };

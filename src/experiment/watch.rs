@@ -73,7 +73,7 @@ impl Watch {
             .ok_or_else(|| format!("its answer ({}) has no series `{}` with a finite value", reply.status, self.metric))
     }
 
-    /// Of all series that have the name and the labels.
+    /// The sum of all series that have the metric's name and labels.
     fn sum(&self, text: &str) -> Option<f64> {
         let series = text.lines().filter(|line| line.starts_with(&self.metric)).filter_map(split);
         let selected = series.filter(|(metric, labels, _)| {

@@ -10,10 +10,10 @@ use crate::net::Instant;
 /// A call that has waited this long is stuck.
 pub const STUCK_AFTER: Duration = Duration::from_secs(1);
 
-/// One proxy's.
+/// The evidence of one proxy.
 #[derive(Clone, Default)]
 pub struct Evidence {
-    /// As their callers saw them, without those that a fault made stuck.
+    /// The latency of good calls as callers saw it, without those that a fault made stuck.
     pub good: Times,
     pub failures: FailureCounts,
     /// For each route that no fault has touched, how many of its calls were lost.
@@ -28,16 +28,16 @@ pub struct FailureCounts {
     /// The waits of calls that were given up on or got stuck. Some may be waiting still.
     pub lost: Times,
     pub lost_to_faults: u64,
-    /// By the caller.
+    /// The waits of calls that the caller abandoned.
     pub gave_up: Times,
-    /// By a timeout guard.
+    /// The waits of calls that a timeout guard ended.
     pub timed_out: Times,
-    /// Of those two kinds, the calls that the upstream was working on.
+    /// The abandoned or timed-out calls that the upstream was working on.
     pub left_behind: u64,
     pub retries: u64,
-    /// The numbers of the calls from the first that was retried to the last that had come by the last retry.
+    /// The range of call numbers from the first retried call to the newest call at the last retry.
     pub retrying: Span<u64>,
-    /// Those of the first and the last that were lost.
+    /// The numbers of the first and last lost calls.
     pub losing: Span<u64>,
     pub giving_up: Span<Instant>,
     pub last_fault: Option<Instant>,
@@ -124,13 +124,13 @@ impl FailureCounts {
         self.last_loss = self.last_loss.max(other.last_loss);
     }
 
-    /// Counted at once, since its call may not end for a long time.
+    /// Counts a retry at once, since its call may not end for a long time.
     pub fn add_retry(&mut self, call: u64, latest_call: u64) {
         self.retries += 1;
         self.retrying.merge(Span(Some((call, latest_call.max(call)))));
     }
 
-    /// The first lost call only marks where the count begins: with it, one in twenty would read as more.
+    /// The share of calls that were lost. The first loss only marks the start: counting it would inflate the share.
     pub fn share_lost(&self) -> f64 {
         (self.lost.count().saturating_sub(1) as f64 / self.losing.count().saturating_sub(1).max(1) as f64).min(1.0)
     }

@@ -11,7 +11,7 @@ pub const RETENTION: Duration = Duration::from_secs(3_600);
 
 /// A meter is in use while anything but this map holds it.
 pub struct ExpiringMap<T> {
-    /// By labels, each with when it was first seen unused.
+    /// The meters by labels, each with the time when it was first seen unused.
     meters: BTreeMap<Vec<String>, (Arc<T>, Option<Instant>)>,
     /// Beyond this many unused meters, the oldest go early.
     max_unused: usize,
@@ -40,7 +40,7 @@ impl<T> ExpiringMap<T> {
         self.meters.values().map(|(meter, _)| meter)
     }
 
-    /// Those whose first label is `proxy`.
+    /// The meters whose first label is `proxy`.
     pub fn of_proxy(&self, proxy: &str) -> impl Iterator<Item = &Arc<T>> {
         let from = self.meters.range(vec![proxy.to_owned()]..);
         from.take_while(move |(labels, _)| labels[0] == proxy).map(|(_, (meter, _))| meter)

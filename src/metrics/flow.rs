@@ -10,7 +10,7 @@ use super::Totals;
 use super::level::Level;
 use crate::net::Instant;
 
-/// A shorter lull is left alone, so that busy traffic never takes the lock.
+/// A lull is a time without new calls. Shorter ones are ignored, so that busy traffic never takes the lock.
 const LULL: Duration = Duration::from_millis(200);
 /// A longer gap is a break in the traffic, and says nothing about its pace.
 const BREAK: Duration = Duration::from_secs(2);
@@ -18,14 +18,14 @@ const BREAK: Duration = Duration::from_secs(2);
 const PROMPT: Duration = Duration::from_millis(100);
 
 pub struct Flow {
-    /// With those that are long-lived on purpose.
+    /// All calls in flight, including streaming ones.
     pub in_flight: Level,
-    /// So that a proxy's totals never go down.
+    /// The totals of expired routes, kept so that a proxy's totals never go down.
     pub of_expired_routes: Mutex<Totals>,
     born: Instant,
     waiting: Level,
     arrivals: AtomicU64,
-    /// In nanoseconds from `born`, like the next.
+    /// This and `without_traffic` are in nanoseconds. This one counts from `born`.
     last_arrival: AtomicU64,
     without_traffic: AtomicU64,
     plateau: Mutex<Option<Plateau>>,
@@ -49,7 +49,7 @@ pub struct Plateau {
 #[derive(Clone, Copy, Default)]
 pub struct Concurrency {
     pub arrivals: u64,
-    /// The mean time between them.
+    /// The mean time between arrivals.
     pub gap: Duration,
     /// `None` if more calls have been in flight than at any lull.
     pub plateau: Option<Plateau>,
@@ -97,7 +97,7 @@ impl Flow {
         }
     }
 
-    /// `is_troubled` is about the calls that are waiting now.
+    /// `is_affected` says whether the calls that are waiting now are held by a fault or stuck.
     pub fn read(&self, now: Instant, is_affected: bool) -> Concurrency {
         let (past, arrivals) = (*self.plateau.lock(), self.arrivals.load(Relaxed));
         let present = self.lull(self.waiting.get(), now, is_affected);

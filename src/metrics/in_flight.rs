@@ -6,13 +6,13 @@ use super::record::{Cause, Code, Outcome, Record, Silence};
 use super::route::{RouteMeter, Wait};
 use crate::net::Instant;
 
-/// Dropped without [`InFlight::finish`], it leaves only the time that it waited.
+/// If it is dropped without [`InFlight::finish`], only its waiting time is counted.
 pub struct InFlight {
     /// Filled in as things happen.
     pub record: Record,
     route: Arc<RouteMeter>,
     worker: usize,
-    /// Its place in the route's list.
+    /// The exchange's index in the route's list.
     slot: Option<usize>,
     cause: Cause,
     cause_since: Instant,
@@ -29,7 +29,7 @@ impl InFlight {
         in_flight
     }
 
-    /// The caller has been waiting since before the exchange could be read.
+    /// Moves the start back, for a caller that was waiting before its exchange could be read.
     pub fn backdate(&mut self, began: Instant) {
         self.record.began = began;
         self.slot.inspect(|&slot| self.route.update(self.worker, slot, self.wait(self.cause_since)));
@@ -43,14 +43,14 @@ impl InFlight {
         }
     }
 
-    /// Takes it off the list, until a fault holds it or it ends.
+    /// Takes the exchange off the route's list, until a fault holds it or it ends.
     pub fn suspend(&mut self) {
         if self.slot.is_some() {
             self.leave(false, Instant::now());
         }
     }
 
-    /// `is_stopped` says that a fault will not let it go on by itself.
+    /// Records what the exchange now waits for. `is_stopped` means that a fault has stopped it, not just slowed it.
     pub fn wait_on(&mut self, cause: Cause, is_stopped: bool) {
         if (cause, is_stopped) != (self.cause, self.is_stopped) {
             let now = Instant::now();
@@ -63,7 +63,7 @@ impl InFlight {
         }
     }
 
-    /// Counts it, and returns the complete record.
+    /// Counts the exchange, and returns its complete record.
     pub fn finish(&mut self, outcome: Outcome, code: Code) -> &Record {
         let now = Instant::now();
         self.count_upstream_time(now);
@@ -86,7 +86,7 @@ impl InFlight {
         Wait { id, began, cause, is_stopped: self.is_stopped, counted_until: now }
     }
 
-    /// Returns its place in the list, which it takes if it has none.
+    /// Adds the exchange to the route's list if it is not there, and returns its index.
     fn enter(&mut self, now: Instant) -> usize {
         if let Some(slot) = self.slot {
             return slot;

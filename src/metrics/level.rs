@@ -26,7 +26,7 @@ impl Level {
         self.note_peak(self.current.fetch_add(1, Relaxed) + 1);
     }
 
-    /// Returns the level from before.
+    /// Subtracts one, and returns the previous level.
     pub fn lower(&self) -> u64 {
         self.current.fetch_sub(1, Relaxed)
     }

@@ -30,7 +30,7 @@ pub struct ProxyMeter {
 
     /// Calls that a timeout guard gave up on, although no hang was holding them.
     pub timed_out_slow: AtomicU64,
-    /// Likewise, by their caller.
+    /// Calls that their caller gave up on, although no hang was holding them.
     pub abandoned_slow: AtomicU64,
 }
 
@@ -43,7 +43,7 @@ pub struct RuleMeter {
 
 pub struct GuardMeter {
     actions: Vec<(&'static str, IntCounter)>,
-    /// Its own actions alone. Guards of one name share their series.
+    /// The actions of this guard alone. The series are shared by all guards of the same name.
     own: AtomicU64,
     _series: Arc<Series>,
 }
@@ -66,7 +66,7 @@ impl GuardMeter {
         self.own.load(Relaxed)
     }
 
-    /// Of all guards that have had this name.
+    /// The actions of all guards that have had this name.
     pub fn total(&self) -> u64 {
         self.actions.iter().map(|(_, counter)| counter.get()).sum()
     }

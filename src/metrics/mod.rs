@@ -1,4 +1,4 @@
-//! The registry, and the record of one exchange.
+//! The registry, the record of one exchange, and the evidence for findings.
 //!
 //! Label values come from configuration or fixed sets, never from traffic, and handles are resolved when rules load.
 
@@ -41,7 +41,7 @@ use crate::net::{Instant, buffer};
 
 /// A call that no fault holds is stuck only if it has also taken this many times as long as the median.
 const SLOWER_THAN_USUAL: u32 = 5;
-/// How many removed ones are still reported. A route takes 8 KB of a scrape, and a rule or guard about 300 bytes.
+/// How many removed meters are still reported. A route takes 8 KB of a scrape, and a rule or guard about 300 bytes.
 const MAX_REMOVED_ROUTES: usize = 100;
 const MAX_REMOVED_RULES: usize = 1_000;
 
@@ -71,18 +71,18 @@ pub struct InForce<'a> {
 #[derive(Clone, Default)]
 pub struct Totals {
     pub in_flight: u64,
-    /// Those that have been for over a second, and not on purpose.
+    /// Exchanges in flight for over a second, except streaming ones.
     pub stuck: u64,
-    /// Those that a fault has stopped, or that have also taken twice as long as any that was served.
+    /// Exchanges that a fault has stopped, or that are stuck and have taken twice as long as any that was served.
     pub overdue: u64,
-    /// The age of the longest-stuck one.
+    /// The age of the oldest exchange in flight, except streaming ones.
     pub oldest: Duration,
     pub by_outcome: BTreeMap<Outcome, u64>,
     /// Served with a status that is not an error.
     pub good: u64,
-    /// How many have ended, and their seconds in all.
+    /// The count and total seconds of the exchanges that have ended.
     pub caller: (u64, f64),
-    /// Likewise, without injected time, of those that were sent upstream.
+    /// The count and total seconds of the exchanges that were sent upstream, without injected time.
     pub upstream: (u64, f64),
 }
 
@@ -138,7 +138,7 @@ impl Metrics {
         self.refused_reloads.store(if succeeded { 0 } else { self.refused_reloads() + 1 }, Relaxed);
     }
 
-    /// Since the last that was applied.
+    /// The reloads refused since the last successful one.
     pub fn refused_reloads(&self) -> u64 {
         self.refused_reloads.load(Relaxed)
     }
@@ -177,7 +177,7 @@ impl Metrics {
         Evidence { concurrency: concurrency.unwrap_or_default(), ..evidence }
     }
 
-    /// From now on, evidence is about what comes next. What is known of good calls stays.
+    /// Resets the evidence about failures, and keeps the latency of good calls.
     pub fn forget_failures(&self) {
         self.all_routes().iter().for_each(|route| route.forget_failures());
     }

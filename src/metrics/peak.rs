@@ -12,7 +12,7 @@ const SLOTS: u64 = 13;
 pub struct Peak {
     born: Instant,
     current: AtomicU32,
-    /// The slot's number above its maximum, so that one `fetch_max` both renews and raises it.
+    /// The high half is the slot's number and the low half its maximum, so one `fetch_max` renews or raises it.
     slots: [AtomicU64; SLOTS as usize],
 }
 

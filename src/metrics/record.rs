@@ -84,7 +84,7 @@ pub enum Silence {
 
 #[derive(Clone)]
 pub struct Record {
-    /// Counts up at its destination. An exchange that is long-lived on purpose has 0.
+    /// The exchange's sequence number at its destination, or 0 if it is streaming.
     pub id: u64,
     pub caller: SocketAddr,
     /// Kept only if the log or an audit reads records.
@@ -97,7 +97,7 @@ pub struct Record {
     pub upstream_time: Duration,
     pub reached_upstream: bool,
     pub was_held: bool,
-    /// When a fault stopped its latest attempt, after which giving up on it loses nothing.
+    /// When a fault stopped the latest attempt. Giving up on a stopped attempt is not a wrong abort.
     pub stopped_at: Option<Instant>,
     /// A timeout guard has given up on its latest attempt.
     pub timed_out: bool,
@@ -111,9 +111,9 @@ pub struct Details {
     pub route: String,
     /// The method and the path, without the query, which may hold secrets. `None` on TCP, and at `accept`.
     pub request: Option<(Method, String)>,
-    /// Those that fired.
+    /// The rules that fired.
     pub rules: Vec<Arc<str>>,
-    /// Of the response's body.
+    /// The size of the response's body.
     pub response_bytes: u64,
 }
 

@@ -33,11 +33,11 @@ pub struct RouteMeter {
 #[repr(align(64))]
 struct Shard {
     waits: Slab<Wait>,
-    /// By cause, since the last scrape.
+    /// The time spent waiting since the last scrape, by cause.
     blocked: [Duration; Cause::ALL.len()],
     counters: Vec<(Outcome, Code, IntCounter)>,
     good: Times,
-    /// Of the exchanges that were served without a fault stopping them.
+    /// The longest exchange that was served without a fault stopping it.
     slowest_served: Duration,
     failures: Option<Box<FailureCounts>>,
 }
@@ -78,7 +78,7 @@ impl RouteMeter {
         &self.series.labels[1]
     }
 
-    /// Makes these series, at zero.
+    /// Creates the series for these results at zero.
     pub fn expecting(self: Arc<Self>, results: &[(Outcome, Code)]) -> Arc<Self> {
         results.iter().for_each(|(outcome, code)| drop(self.requests(*outcome, *code)));
         self
@@ -168,7 +168,7 @@ impl RouteMeter {
         self.shards.iter().for_each(|shard| times.merge(&shard.lock().good));
     }
 
-    /// With the calls that are waiting now. One that no fault holds is stuck only after `patience`.
+    /// Includes the calls that are waiting now. A call that no fault holds is stuck only after `timeout`.
     pub(super) fn failures(&self, timeout: Duration, now: Instant) -> FailureCounts {
         let mut all = FailureCounts::default();
         for shard in &self.shards {

@@ -14,7 +14,7 @@ pub struct Series {
     pub families: Arc<Families>,
     /// The labels that all of them begin with.
     pub labels: Vec<String>,
-    /// By family and labels.
+    /// A function to remove each series, by family and labels.
     made: Mutex<BTreeMap<(u64, Vec<String>), Remove>>,
 }
 

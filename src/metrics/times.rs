@@ -1,4 +1,4 @@
-//! A distribution of durations, to so many significant digits. It takes no memory until it has a value.
+//! A distribution of durations, to `DIGITS` significant digits. It takes no memory until it has a value.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ impl<const DIGITS: u8> Times<DIGITS> {
         self.0.as_ref().map_or(0, |micros| micros.len())
     }
 
-    /// Zero without any value.
+    /// Returns zero if there are no values.
     pub fn quantile(&self, share: f64) -> Duration {
         let middle = |micros: &Histogram<u64>| micros.median_equivalent(micros.value_at_quantile(share));
         Duration::from_micros(self.0.as_deref().map_or(0, middle))

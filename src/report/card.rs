@@ -25,22 +25,22 @@ pub enum Question {
 #[derive(Debug, PartialEq)]
 pub enum Answer {
     Timer(Duration),
-    /// Within this time.
+    /// No timer fired within this time.
     NoTimer(Duration),
     /// The probe was there only to count attempts.
     Counted,
     Flag(bool),
-    /// With the reason.
+    /// Holds the reason for skipping.
     Skipped(String),
 }
 
 pub struct Probe {
     pub question: Question,
-    /// What reproduces it, as for `--rule`.
+    /// The rule that reproduces the probe, as `--rule` takes it.
     pub rule: Option<String>,
     pub answer: Answer,
     pub attempts: usize,
-    /// There might have been more.
+    /// Time ran out, so more attempts might have followed.
     pub is_cut_off: bool,
     /// From the end of each attempt to the start of the next.
     pub backoff: Vec<Duration>,
@@ -66,7 +66,7 @@ impl Question {
         self.words().0
     }
 
-    /// Its name, and what its fault stands for.
+    /// The question's name, and the real failure that its fault imitates.
     fn words(self) -> (&'static str, &'static str) {
         match self {
             Question::Connect => ("connect", "A host that drops packets"),
@@ -158,14 +158,14 @@ impl Card {
         format!("{:#}\n", Value::Object(card))
     }
 
-    /// Of equals, the last: a quick failure shows the backoff most exactly.
+    /// On a tie this takes the last probe, since a quick failure shows the backoff most exactly.
     fn most_attempts(&self) -> Option<&Probe> {
         self.probes.iter().max_by_key(|probe| probe.attempts)
     }
 }
 
 impl Probe {
-    /// Of all its attempts, if each takes `time`.
+    /// The total time of all attempts and backoffs, if each attempt takes `time`.
     fn total(&self, time: Duration) -> Duration {
         time * self.attempts.max(1) as u32 + self.backoff.iter().sum::<Duration>()
     }

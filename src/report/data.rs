@@ -11,7 +11,7 @@ pub struct Report {
     pub name: String,
     pub seed: u64,
     pub started: jiff::Timestamp,
-    /// Those that ran, wholly or in part.
+    /// The variants that ran, wholly or in part.
     pub variants: Vec<Variant>,
     pub sweep: Option<Sweep>,
     pub checks: Vec<Check>,
@@ -60,7 +60,7 @@ pub struct Sweep {
     pub variants: Vec<String>,
     pub throughput: Vec<f64>,
     pub goodput: Vec<f64>,
-    /// As a share of the calls at the proxy where it is highest.
+    /// The share of calls that were wrongly aborted, at the proxy where it is highest.
     pub wrongly_aborted: Vec<f64>,
 }
 

@@ -26,7 +26,7 @@ pub fn terminal(report: &Report, in_colour: bool) -> String {
     let tables = tables(report);
     let has_load = tables.iter().any(|(subject, _)| *subject == Subject::Load);
     for (subject, mut rows) in tables {
-        // With a built-in load, the hops behind it are detail, which the other reports have.
+        // With a built-in load, the tables of services and proxies are left to the other reports.
         if !has_load || matches!(subject, Subject::Load | Subject::Guard | Subject::Watch) {
             blank_repeats(&mut rows);
             text += &format!("\n{}", table(&rows, 3));
@@ -70,7 +70,7 @@ pub fn terminal(report: &Report, in_colour: bool) -> String {
     text
 }
 
-/// Nothing at all if there are none.
+/// Returns an empty string if there are no findings.
 pub fn findings(title: &str, findings: &[Finding]) -> String {
     let items: String = findings.iter().map(|finding| paragraph(&finding.text)).collect();
     if items.is_empty() { items } else { format!("\n{title}\n{items}") }

@@ -97,7 +97,7 @@ pub async fn populate(engine: &Engine, call: &Call, source: &str) -> ApiResponse
     }
 }
 
-/// A proxy that is as wanted keeps its toxics and connections. Any other of that name is replaced, and loses both.
+/// A proxy that already matches keeps its toxics and connections. Otherwise it is replaced, and loses both.
 async fn ensure(engine: &Engine, wanted: &Wanted, source: &str) -> Result<Value, ToxiproxyError> {
     let listen = resolve(&wanted.listen).await?;
     let Ok(old) = engine.proxy(&wanted.name) else {

@@ -25,7 +25,7 @@ pub struct Audit<'a> {
     pub engine: &'a Engine,
     pub listen: &'a str,
     pub upstream: &'a str,
-    /// The proxy ends TLS, with an automatic certificate.
+    /// Whether the proxy terminates TLS, with an automatic certificate.
     pub tls: bool,
     /// The longest that one fault lasts.
     pub wait: Duration,

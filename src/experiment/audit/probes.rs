@@ -16,9 +16,9 @@ use crate::{grpc, net};
 
 /// More than both kernels and the proxy's read-ahead take in, so that the caller's write has to wait.
 const BLOCKING_UPLOAD: u64 = 12 << 20;
-/// Between dripped bytes: short, since some callers look at their deadline only as bytes come.
+/// The gap between dripped bytes. It is short, since some callers check their deadline only when bytes arrive.
 const GAP: Duration = Duration::from_millis(100);
-/// A TLS record of at most this size is a goodbye, not a request.
+/// A TLS record of at most this size is a closing alert, not a request.
 const TLS_ALERT: u64 = 31;
 
 pub struct Shape {
@@ -50,9 +50,9 @@ pub struct Plan {
     pub fault: Fault,
     /// How long the fault can keep a caller waiting.
     pub lasts: Duration,
-    /// The real answer is too short for the fault, so one of this many spaces takes its place.
+    /// If the real response is too short for the fault, one of this many spaces replaces it.
     pub filler: Option<usize>,
-    /// The proxy cannot see the caller give up, but the kernel shows its socket leaving this phase.
+    /// The socket state to watch in the kernel, where the proxy itself cannot see the caller give up.
     pub watch: Option<SocketState>,
 }
 
@@ -102,7 +102,7 @@ impl Shape {
         shape
     }
 
-    /// Whether it is no repeat of `first`, but a call that the command makes when healthy too.
+    /// Whether `call` is another of the command's healthy calls, and not a retry of `first`.
     pub fn is_other_call(&self, call: &Record, first: &Record) -> bool {
         call.request() != first.request() && call.request().is_some_and(|request| self.targets.contains(request))
     }

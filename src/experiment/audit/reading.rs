@@ -18,7 +18,7 @@ struct Attempt {
     ended: Option<Instant>,
     /// How long the caller waited before it gave up, if it did.
     timer: Option<Duration>,
-    /// How long it had waited when the upstream ended the wait, if that did.
+    /// How long the caller had waited when the upstream ended the wait, if it did.
     cut_short: Option<Duration>,
 }
 
@@ -87,7 +87,7 @@ pub fn read(run: &Run, plan: Plan, shape: &Shape, card: &Card) -> Probe {
     }
 }
 
-/// A command's start-up varies, so a call that was watched for nearly the whole time counts as having been.
+/// How long an attempt was watched. Start-up time varies, so nearly all of `lasts` counts as all of it.
 fn watched(attempt: &Attempt, run: &Run, lasts: Duration) -> Duration {
     let time = attempt.cut_short.unwrap_or(attempt.ended.unwrap_or(run.ended) - attempt.began);
     if time > lasts.mul_f64(0.95) { lasts } else { time }
@@ -99,7 +99,7 @@ impl Attempt {
     }
 }
 
-/// HTTP requests. One that is still open at the end has left no trace but its connection.
+/// The attempts on HTTP. A request that is still open at the end shows only as its connection.
 fn exchanges(run: &Run, shape: &Shape, question: Question, first_byte: Option<Duration>) -> Vec<Attempt> {
     let (mut attempts, mut unused, mut first) = (Vec::new(), HashMap::new(), None);
     for Trace { peer, at, event, .. } in &run.traces {
@@ -111,7 +111,8 @@ fn exchanges(run: &Run, shape: &Shape, question: Question, first_byte: Option<Du
             Event::Ended(Record { began, outcome, stopped_at, .. }) => {
                 // A timer starts before its connection is made, unless that was made ahead of time.
                 let began = unused.remove(peer).filter(|connected| *began - *connected < AT_ONCE * 2).unwrap_or(*began);
-                // A deadline ends a stall when it ends any other wait, however late the stall began.
+                // If the wait matches the first-byte timer, a deadline ended it, so count from the start and not from
+                // the stall.
                 let is_deadline = |stopped: &Instant| {
                     first_byte.is_some_and(|time| {
                         (*at - began).abs_diff(time) < (*at - *stopped).abs_diff(time).min(time / 20)

@@ -15,7 +15,7 @@ pub struct Run {
     pub sockets: Vec<(Instant, Option<Instant>)>,
     /// Time ran out, so more attempts might have followed.
     pub is_cut_off: bool,
-    /// For how long nothing must happen before the next run can begin.
+    /// How long the proxy must be quiet before the next run can begin.
     pub quiet: Duration,
     pub has_fired: bool,
     /// How many exchanges the fault was still acting on at the end.

@@ -22,11 +22,11 @@ use crate::units::Time;
 const PROXY: &str = "default";
 const FILLER: &str = "filler";
 const SOURCE: &str = "the audit";
-/// Between looks, at first. Later they are a hundredth of the time so far apart.
+/// The first polling interval. It grows to a hundredth of the elapsed time.
 const LOOK: Duration = Duration::from_millis(4);
 /// Without an event for this long, a run has ended.
 const QUIET: Duration = Duration::from_millis(200);
-/// In its place where a service may be in a backoff that the command did not wait for.
+/// Replaces [`QUIET`] when a service may be in a backoff that the command did not wait for.
 const LONG_QUIET: Duration = Duration::from_secs(3);
 const MAX_TRACES: usize = 1_000_000;
 

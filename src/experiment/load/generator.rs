@@ -19,7 +19,7 @@ use crate::net::client::{Client, ClientError};
 use crate::net::{Instant, timer};
 use crate::spec::{Latency, stable_hash};
 
-/// Beyond this many, memory would go on growing with a backlog that only shows that the rate is too high.
+/// Bounds memory. A larger backlog would only show that the rate is too high.
 const MAX_IN_FLIGHT: u64 = 100_000;
 
 struct Generator {

@@ -1,7 +1,7 @@
 //! What became of a load's requests. Its size does not depend on how many there were.
 //!
-//! Counts and latency belong to the phase in which a request was due. Throughput goes by when it ended. A request that is
-//! stuck when its phase ends has timed out in that phase, even if lifting the fault then lets it succeed.
+//! Counts and latency belong to the phase in which a request was due. Throughput goes by when it ended. A request that
+//! is stuck when its phase ends has timed out in that phase, even if lifting the fault then lets it succeed.
 
 use std::time::Duration;
 
@@ -12,17 +12,17 @@ use crate::analysis::{Figures, Subject, millis};
 use crate::metrics::{STUCK_AFTER, Times};
 use crate::net::Instant;
 
-/// A request that starts this much after it was due is late, and a phase with this share of them was not kept up.
+/// A request that starts this long after it was due is late. Too many late requests make a run invalid.
 const LATE: Duration = Duration::from_millis(100);
 const MAX_LATE_SHARE: f64 = 0.05;
-/// A failure that takes less is a quick rejection, which would flatter the latency.
+/// A faster failure is a quick rejection. It is left out of the latency, which it would flatter.
 const QUICK: Duration = Duration::from_millis(100);
 /// A load has recovered once its share of successes stays this close to that of the first phase.
 const RECOVERED: f64 = 0.9;
 const MAX_SLICES: u32 = 400;
 /// A request is stuck once it has waited this many times as long as the slowest success.
 const OVERDUE: u32 = 3;
-/// And at least this long, where a fault could be holding it. Elsewhere the least is [`STUCK_AFTER`].
+/// The shortest wait that counts as stuck in a phase with a fault. In other phases it is [`STUCK_AFTER`].
 const STUCK_UNDER_FAULT: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,7 +45,7 @@ impl Result {
 #[derive(Clone, Default)]
 pub struct Tally {
     pub ok: u64,
-    /// With those that timed out.
+    /// Includes the requests that timed out.
     pub failed: u64,
     timed_out: u64,
     latency: Times<3>,
@@ -91,7 +91,7 @@ impl Tally {
 pub struct Ledger {
     name: String,
     pages: Vec<Page>,
-    /// Of the requests that ended since it was last taken.
+    /// The requests that ended since the last [`Ledger::take_recent`].
     recent: Tally,
     /// When each request in flight was due, and whether it was stuck when a phase ended.
     in_flight: Slab<(Instant, bool)>,
@@ -110,7 +110,7 @@ struct Page {
     sent: u64,
     late: u64,
     stuck: u64,
-    /// Of the requests that were due in it and succeeded in it: when the first ended, and the longest that one took.
+    /// Among requests that were due and succeeded in this phase: when the first ended, and the longest latency.
     successes: Option<(Instant, Duration)>,
     fastest: Option<Duration>,
     tally: Tally,
@@ -122,11 +122,11 @@ struct Page {
 
 #[derive(Clone, Copy, Default)]
 struct Slice {
-    /// The requests that were due in it: all, those that have ended, and those that ended well.
+    /// The requests due in this slice: all of them, those that have ended, and those that succeeded.
     sent: u32,
     settled: u32,
     ok: u32,
-    /// The requests that ended in it, whenever they were due.
+    /// The requests that ended in this slice, whenever they were due.
     ended: u32,
 }
 
@@ -140,7 +140,7 @@ impl Page {
         Some(self.successes?.1.min(Duration::from_secs_f64(self.tally.percentile(0.9)? / 1e3)))
     }
 
-    /// Whether, toward its end, requests ended at less than half the pace at which they came.
+    /// Whether, late in the phase, requests ended at less than half the rate at which they were sent.
     fn has_fallen_behind(&self) -> bool {
         let (first, slowest) = self.successes.unwrap_or((self.start, Duration::ZERO));
         let span = slowest.max(STUCK_AFTER).min(self.end - first);
@@ -213,7 +213,7 @@ impl Ledger {
         self.overdue(now).for_each(|due| tally.count(Result::TimedOut, now - due));
     }
 
-    /// The run is over, perhaps early. What is overdue has timed out, and the fate of the rest stays unknown.
+    /// Ends the run, perhaps early. Overdue requests count as timed out, and the rest in flight get no result.
     pub fn close(&mut self, now: Instant) {
         self.end_pages(now);
         for due in self.overdue(now).collect::<Vec<_>>() {
@@ -240,7 +240,7 @@ impl Ledger {
             // A delay makes every request slow, and the first ones to pass it show that it does end.
             let usual = comparable.filter_map(Page::usual_success).min().max(page.fastest.map(|time| time / 2));
             let longest_wait = self.in_flight.iter().map(|(_, (due, _))| page.end - *due).max().unwrap_or_default();
-            // Then even the latest requests are only waiting behind those that are stuck.
+            // In a stall, even the newest requests count as stuck, since they wait behind those that are.
             let is_stalled = page.has_fallen_behind() && longest_wait > overdue_after(usual, least);
             let slowest = so_far.iter().rev().find_map(|page| Some(page.successes?.1));
             let (span, limit) =
@@ -295,7 +295,7 @@ impl Ledger {
         }
     }
 
-    /// Why the figures would be about the generator and not about the service, if they would. `now` is the end of the run.
+    /// Says why the generator could not keep up, if it could not. `now` is the end of the run.
     pub fn shortfall(&self, now: Instant) -> Option<String> {
         let sent: u64 = self.pages.iter().map(|page| page.sent).sum();
         let how = if self.unsent > 0 {

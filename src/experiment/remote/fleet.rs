@@ -29,7 +29,7 @@ const DNS_INTERVAL: Duration = Duration::from_secs(2);
 /// What the sidecars have reported, until it is taken.
 #[derive(Default)]
 pub struct News {
-    /// Each with the phase in which it happened.
+    /// Counter increases, each with the phase in which it happened.
     pub counts: Vec<(usize, Key, u64)>,
     /// Each sidecar's latest phase, peak of calls in flight, and number of stuck ones.
     pub levels: BTreeMap<SocketAddr, (usize, u64, u64)>,
@@ -37,11 +37,11 @@ pub struct News {
     pub findings: Vec<Finding>,
     /// What makes the run invalid.
     pub problems: Vec<String>,
-    /// A sidecar has refused to go on, as it does once someone has cleared it.
+    /// Why a sidecar refused to go on, as it does once someone clears its lease.
     pub refusal: Option<String>,
 }
 
-/// A phase and its orders. `None` is before the first.
+/// A phase's index and its orders. The index is `None` before the first phase.
 type Current = (Option<usize>, Value);
 
 pub struct Fleet {
@@ -56,7 +56,7 @@ struct Shared {
     holder: String,
     token: Option<Token>,
     news: Rc<RefCell<News>>,
-    /// As DNS last gave them.
+    /// The sidecars' addresses from the last DNS look-up.
     listed: RefCell<Vec<SocketAddr>>,
     tasks: RefCell<BTreeMap<SocketAddr, JoinHandle<()>>>,
 }
@@ -204,7 +204,7 @@ impl Shared {
     }
 }
 
-/// A name that has addresses of both kinds has each sidecar twice, so then only the IPv4 ones count.
+/// A name with both IPv4 and IPv6 addresses lists each sidecar twice, so only its IPv4 addresses are used.
 async fn resolve(target: &Target) -> Result<Vec<SocketAddr>, String> {
     let endpoint = target.endpoint(&Addresses::new());
     let found = tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port)).await;

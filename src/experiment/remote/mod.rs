@@ -18,9 +18,9 @@ use crate::units::Time;
 const LEASE: Duration = Duration::from_secs(6);
 
 pub struct Remote {
-    /// What the experiment calls it.
+    /// The proxy's name in the experiment.
     pub name: String,
-    /// What the sidecars call it.
+    /// The proxy's name at the sidecars.
     proxy: String,
     /// Admin addresses. A DNS name stands for all of its addresses.
     at: Vec<Target>,

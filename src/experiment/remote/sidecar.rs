@@ -23,7 +23,7 @@ pub struct Sidecar {
     proxy: String,
     lease_path: String,
     last: Option<Readings>,
-    /// Since when it has not had the current orders confirmed, and why.
+    /// When and why the sidecar stopped confirming its orders.
     pub unreachable: Option<(Instant, String)>,
 }
 
@@ -49,7 +49,7 @@ impl Sidecar {
         }
     }
 
-    /// Whether it would take these orders. Returns the names of the rules that it has already.
+    /// Checks that the sidecar would accept these orders. Returns the names of its existing rules.
     pub async fn check(&self, orders: impl Iterator<Item = &Value>) -> Result<Vec<String>, ApiError> {
         for body in orders {
             self.client.call::<()>(Method::PUT, &format!("{}?dry_run=true", self.lease_path), Some(body)).await?;
@@ -58,12 +58,12 @@ impl Sidecar {
         Ok(status.rules.into_iter().map(|rule| rule.name).collect())
     }
 
-    /// Takes or renews the lease with `orders`, or without any ends it. `name` is the remote's.
+    /// Takes or renews the lease with `orders`, or ends it if there are none. `name` is the remote's name.
     pub async fn steer(&mut self, orders: Option<&Value>, name: &str) -> Result<Growth, ApiError> {
         let method = if orders.is_some() { Method::PUT } else { Method::DELETE };
         let now: Readings = self.client.call(method, &self.lease_path, orders).await?;
         let has_restarted = self.last.as_ref().is_some_and(|last| last.instance != now.instance);
-        // What a sidecar counted before we came is not ours, but all that it has counted since a restart is.
+        // Counts from before the first reading are not the experiment's, but all counts since a restart are.
         let growth = match self.last.as_ref() {
             None => Vec::new(),
             Some(_) if has_restarted => growth(&Readings::default(), &now, name),
@@ -74,7 +74,7 @@ impl Sidecar {
         Ok(Growth { counts: growth, in_flight_peak, stuck, has_restarted })
     }
 
-    /// Its own, about this proxy, since the last phase that armed a rule. An older tarpit has none.
+    /// The sidecar's findings for this proxy, since the last phase that armed a rule. An older tarpit has none.
     pub async fn findings(&self) -> Vec<Finding> {
         let all = self.client.call(Method::GET, &path_of(&["proxies"]), None).await;
         let own = all.map(|all: Overview| all.findings).unwrap_or_default().into_iter();

@@ -42,14 +42,14 @@ pub fn bare(status: StatusCode) -> JobResult {
 
 pub struct Job {
     site: Rc<Site>,
-    /// Whose worker it takes.
+    /// The index of the service whose worker runs the job.
     service: usize,
     depth: u32,
     rng: Xoshiro256PlusPlus,
     worker: Option<Worker>,
-    /// Until the head has been sent.
+    /// Takes the response. `None` once the head has been sent.
     caller: Option<oneshot::Sender<JobResult>>,
-    /// From then until the last `reply`.
+    /// Takes the response's body, from the head until the last `reply`.
     body: Option<Sender<Bytes, &'static str>>,
 }
 
@@ -72,7 +72,7 @@ impl Job {
         }
     }
 
-    /// A collocated route has nobody to reply to.
+    /// Runs a route's steps. `replies` is false for a `local` step, which has no caller to reply to.
     async fn follow(&mut self, owner: usize, route: usize, replies: bool) -> Result<(), Failed> {
         let site = self.site.clone();
         let steps = &site.services[owner].routes[route].steps;
@@ -103,7 +103,7 @@ impl Job {
         Ok(())
     }
 
-    /// Returns the work that the answer leaves for this job's worker. If `queues`, each reply takes a worker of its own.
+    /// Returns the work that the response leaves for this job's worker. With `queues`, each reply takes its own worker.
     async fn call(&self, owner: usize, to: usize, calls: &Calls, queues: bool) -> Result<Duration, Failed> {
         let call = async {
             let mut reply = self.site.clients[owner][to]
@@ -113,7 +113,7 @@ impl Job {
             let (mut work, mut bytes, mut messages) = (Duration::ZERO, 0, 0);
             let has_messages = reply.headers.contains_key(MESSAGES);
             while let Some(data) = reply.next().await.map_err(|_| StatusCode::BAD_GATEWAY)? {
-                // Most reads have no end of a message, which this finds out quickly.
+                // A fast path: most reads do not contain the end of a message.
                 if !has_messages || !data.contains(&b'\n') {
                     bytes += data.len();
                     continue;
@@ -138,7 +138,7 @@ impl Job {
         within(calls.timeout, call).await.unwrap_or(Err(StatusCode::GATEWAY_TIMEOUT))
     }
 
-    /// Does the work of one reply, or returns it.
+    /// With `queues`, does one reply's work on a new worker. Otherwise returns the work for the caller to do.
     async fn handle(&self, calls: &Calls, bytes: usize, queues: bool) -> Duration {
         let work = match calls.handling {
             None => Duration::ZERO,

@@ -31,7 +31,7 @@ pub struct Service {
     pub workers: u64,
     queue: u64,
     routes: Vec<Route>,
-    /// All that its steps call.
+    /// Every target that the service's steps call.
     targets: Vec<Target>,
 }
 
@@ -42,9 +42,9 @@ struct Route {
 
 enum Step {
     Work(Latency),
-    /// All at once, while the worker waits.
+    /// Calls all targets at once, while the worker waits.
     Call(Calls),
-    /// All at once, and the worker is freed. Each reply queues for one again.
+    /// Calls all targets at once, and frees the worker. Each reply queues for a worker again.
     Async(Calls),
     /// Nobody waits for the answer.
     Send(Calls),

@@ -1,4 +1,4 @@
-//! A stand-in on the network.
+//! The HTTP server of the stand-ins.
 
 use std::convert::Infallible;
 use std::rc::Rc;
@@ -21,7 +21,7 @@ use super::site::{Running, Site};
 use crate::experiment::target::Addresses;
 use crate::net::{Acceptor, Instant, Port};
 
-/// Calls may run in a circle, and one that frees its worker would otherwise do so without end.
+/// Stops a cycle of calls, which would never end if each call freed its worker.
 const MAX_DEPTH: u32 = 64;
 
 /// Serves on this thread until it ends.

@@ -40,7 +40,7 @@ impl Running {
 pub struct Site {
     pub services: Arc<[Service]>,
     pub running: Vec<Arc<Running>>,
-    /// For each service, one for each of its targets.
+    /// The clients, by service and then by target.
     pub clients: Vec<Vec<Client>>,
     pub seed: u64,
 }

@@ -29,7 +29,7 @@ pub fn html(report: &Report) -> String {
     page(&data, include_str!("report.js"))
 }
 
-/// It gets its data from the API, so it holds nothing that a token would have to protect.
+/// The page gets its data from the API, so it can be served without a token.
 pub fn live_page() -> String {
     page(&Value::Null, include_str!("live.js"))
 }
