@@ -46,7 +46,7 @@ impl ActiveGuard {
         proxy: &str,
         metrics: &Metrics,
     ) -> Arc<[Arc<ActiveGuard>]> {
-        let post = |guard: Guard| {
+        let activate = |guard: Guard| {
             previous.iter().find(|old| old.spec == guard).cloned().unwrap_or_else(|| {
                 let actions = match guard.kind {
                     Kind::Timeout(_) => timeout::ACTIONS,
@@ -59,7 +59,7 @@ impl ActiveGuard {
                 Arc::new(ActiveGuard { meter, spec: guard, pool: OnceLock::new(), circuit: Mutex::default() })
             })
         };
-        guards.into_iter().map(post).collect()
+        guards.into_iter().map(activate).collect()
     }
 
     pub fn covers(&self, traffic: &Traffic) -> bool {

@@ -10,16 +10,14 @@ use socket2::Socket;
 use super::buffer::Reservation;
 use super::{Instant, buffer, sys};
 
-/// That of a jumbo frame. Loopback's own segments are larger than a narrow window, so its sender would stall.
-pub(super) const MAX_SEGMENT: u32 = 8_960;
-/// The kernel doubles it.
-const NARROW_BUFFER: usize = 24 << 10;
+/// The kernel doubles it. With less, a 64 KiB segment on loopback would not fit, and its sender would stall.
+const NARROW_BUFFER: usize = 40 << 10;
 const USUAL_BUFFER: usize = 64 << 10;
 const NARROW_READ: usize = 8 << 10;
 /// A buffer that has grown beyond this is not shrunk, since the kernel would drop what is on its way.
 const SHRINKABLE: usize = 256 << 10;
 /// More than the buffers of a stalled receiver take in, and the time within which a moving transfer reads it.
-const MOVING: (usize, Duration) = (512 << 10, Duration::from_secs(1));
+pub(super) const MOVING: (usize, Duration) = (512 << 10, Duration::from_secs(1));
 
 pub(super) struct Intake {
     width: Width,

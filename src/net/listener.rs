@@ -39,7 +39,6 @@ impl Port {
 /// `SO_REUSEPORT` is never set: a taken port must stay an error.
 fn bind(address: SocketAddr) -> io::Result<socket2::Socket> {
     let socket = sys::new_socket(Domain::for_address(address))?;
-    let _ = socket.set_tcp_mss(super::intake::MAX_SEGMENT);
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;

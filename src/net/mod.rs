@@ -10,6 +10,7 @@ mod dial;
 mod intake;
 mod listener;
 pub mod memory;
+mod outflow;
 mod read_ahead;
 mod socket;
 mod splice;

@@ -383,6 +383,11 @@ impl Socket {
         }
     }
 
+    /// The peer has said that it will send no more, so that [`Socket::finish`] need not wait for its FIN.
+    pub fn expect_no_more_input(&self) {
+        self.0.exhausted.set(true);
+    }
+
     /// Prepares the connection to end as told, without losing what was written. Dropping every clone completes it.
     pub async fn finish(&self, end: End) {
         match end {

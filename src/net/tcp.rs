@@ -14,7 +14,8 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, ReadBuf};
 
 use super::descriptors::{Account, Descriptor};
-use super::intake::{Intake, MAX_SEGMENT};
+use super::intake::Intake;
+use super::outflow::{Outflow, SHORT_QUEUE};
 use super::sys::PeerSocket;
 use super::{Instant, Spliced, sys};
 
@@ -23,8 +24,7 @@ const JOIN_UP_TO: usize = 2 << 10;
 
 const MIN_LOOK_INTERVAL: Duration = Duration::from_millis(25);
 const MAX_LOOK_INTERVAL: Duration = Duration::from_millis(500);
-/// Without this, the kernel would keep megabytes for each peer that has stopped reading.
-const MAX_UNSENT: usize = 32 << 10;
+
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// The most that Linux allows. A probe is to draw a reset, not to give up on a slow network.
 const MAX_PROBES: u32 = 127;
@@ -33,7 +33,8 @@ pub struct Tcp {
     fd: AsyncFd<socket2::Socket>,
     /// From its first large read.
     intake: RefCell<Option<Box<Intake>>>,
-    /// Counted only until [`MAX_UNSENT`] applies.
+    /// From when [`SHORT_QUEUE`] bytes have been written, which `written` counts until then.
+    outflow: RefCell<Option<Box<Outflow>>>,
     written: Cell<usize>,
     _rationed: Descriptor,
 }
@@ -41,13 +42,18 @@ pub struct Tcp {
 impl Tcp {
     pub fn new(socket: socket2::Socket, descriptor: Descriptor) -> io::Result<Tcp> {
         let fd = sys::register(socket, Interest::READABLE | Interest::WRITABLE)?;
-        Ok(Tcp { fd, intake: RefCell::default(), written: Cell::default(), _rationed: descriptor })
+        Ok(Tcp {
+            fd,
+            intake: RefCell::default(),
+            outflow: RefCell::default(),
+            written: Cell::default(),
+            _rationed: descriptor,
+        })
     }
 
     pub async fn connect(address: SocketAddr, account: &Account) -> io::Result<Tcp> {
         let descriptor = Descriptor::for_upstream(account)?;
         let socket = sys::new_socket(Domain::for_address(address))?;
-        let _ = socket.set_tcp_mss(MAX_SEGMENT);
         match socket.connect(&address.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
             _ => {}
@@ -124,12 +130,19 @@ impl Tcp {
     fn poll_send(&self, cx: &mut Context<'_>, mut send: impl FnMut() -> io::Result<usize>) -> Poll<io::Result<usize>> {
         // A new socket has room, which the runtime would only learn at its next turn.
         let mut result = if self.written.get() == 0 { send() } else { Err(io::ErrorKind::WouldBlock.into()) };
+        let mut outflow = self.outflow.borrow_mut();
         while result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
-            result = ready!(self.fd.poll_write_ready(cx))?.try_io(|_| send()).unwrap_or(result);
+            let Poll::Ready(mut readiness) = self.fd.poll_write_ready(cx)? else {
+                outflow.iter_mut().for_each(|outflow| outflow.note_blocked());
+                return Poll::Pending;
+            };
+            result = readiness.try_io(|_| send()).unwrap_or(result);
         }
         let sent = result?;
-        if self.written.get() < MAX_UNSENT && self.written.replace(self.written.get() + sent) + sent >= MAX_UNSENT {
-            let _ = sys::limit_unsent(self.raw(), MAX_UNSENT as u32);
+        match &mut *outflow {
+            Some(outflow) => outflow.note_written(sent, self.raw()),
+            None if self.written.replace(self.written.get() + sent) + sent < SHORT_QUEUE => {}
+            None => *outflow = Some(Box::new(Outflow::new(self.raw()))),
         }
         Poll::Ready(Ok(sent))
     }

@@ -20,7 +20,7 @@ use crate::spec::{Ending, Traffic};
 /// The body for the caller. The exchange is in flight until this is dropped.
 pub struct ResponseBody {
     body: Body,
-    open: ExchangeGuard,
+    exchange: ExchangeGuard,
     /// How it counts if it is delivered whole.
     outcome: Outcome,
 }
@@ -33,7 +33,7 @@ pub async fn answer(
     interim: Interim<'_>,
 ) -> Result<Response<ResponseBody>, Abort> {
     let downstream = &upstreams.downstream;
-    let open = ExchangeGuard::new(
+    let exchange = ExchangeGuard::new(
         downstream,
         &downstream.destination.snapshot.load(),
         &Traffic::request(downstream.peer.ip(), &head),
@@ -48,7 +48,7 @@ pub async fn answer(
             "the only transfer coding that is passed on is `chunked`",
         )),
         true => {
-            Attempts { upstreams, exchange: &open, interim, client: downstream.peer.ip() }.guarded(head, body).await
+            Attempts { upstreams, exchange: &exchange, interim, client: downstream.peer.ip() }.guarded(head, body).await
         }
     };
     let (mut response, outcome) = match result {
@@ -59,10 +59,10 @@ pub async fn answer(
             (response, Outcome::Forwarded)
         }
         Err(Abort { ending: Ending::Respond(reply), blame }) => {
-            (local_reply::response(&reply, &blame, open.is_grpc), outcome_of(&blame))
+            (local_reply::response(&reply, &blame, exchange.is_grpc), outcome_of(&blame))
         }
         Err(abort) => {
-            open.settle(outcome_of(&abort.blame));
+            exchange.settle(outcome_of(&abort.blame));
             return Err(abort);
         }
     };
@@ -70,28 +70,28 @@ pub async fn answer(
         *response.body_mut() = Body::default();
     }
     if is_head || matches!(response.status(), StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED) {
-        open.settle(outcome);
+        exchange.settle(outcome);
     }
-    open.code.set(match open.is_grpc {
+    exchange.code.set(match exchange.is_grpc {
         true => {
             grpc::status_in(response.headers()).or(grpc::status_for(response.status())).map_or(Code::None, Code::Grpc)
         }
         false => Code::Http(response.status().as_u16()),
     });
-    Ok(response.map(|body| ResponseBody { body, open, outcome }))
+    Ok(response.map(|body| ResponseBody { body, exchange, outcome }))
 }
 
 impl ResponseBody {
     /// The fault chains of an upgrade's handshake, which go on to serve its tunnel.
     pub fn take_chains(&mut self) -> [FaultChain; 2] {
         self.body = Body::default();
-        let mut chains = self.open.chains.take();
+        let mut chains = self.exchange.chains.take();
         chains.iter_mut().for_each(FaultChain::free_workers);
         chains
     }
 
     pub fn exchange(&self) -> Rc<Exchange> {
-        Rc::clone(&self.open)
+        Rc::clone(&self.exchange)
     }
 
     /// Whether tarpit made it, and not the upstream.
@@ -104,12 +104,12 @@ impl Source for ResponseBody {
     fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Item> {
         let item = ready!(self.body.poll_item(cx));
         if matches!(item, Item::Aborted(Abort { blame: Blame::Timeout(_), .. })) {
-            self.open.note_timeout();
+            self.exchange.note_timeout();
         }
         let item = match item {
             // The status of a gRPC call comes last, so it can still be given.
             Item::Aborted(Abort { ending: Ending::Respond(reply), blame })
-                if self.open.is_grpc && reply.grpc_status.is_some() =>
+                if self.exchange.is_grpc && reply.grpc_status.is_some() =>
             {
                 self.outcome = outcome_of(&blame);
                 Item::Trailers(Box::new(local_reply::headers(&reply, &blame, true)))
@@ -117,14 +117,14 @@ impl Source for ResponseBody {
             item => item,
         };
         match &item {
-            Item::Head | Item::Data(_) => self.open.note_answered(item.size()),
-            Item::Aborted(abort) => self.open.settle(outcome_of(&abort.blame)),
-            Item::End => self.open.settle(self.outcome),
+            Item::Head | Item::Data(_) => self.exchange.note_answered(item.size()),
+            Item::Aborted(abort) => self.exchange.settle(outcome_of(&abort.blame)),
+            Item::End => self.exchange.settle(self.outcome),
             Item::Trailers(trailers) => {
-                self.open
-                    .code
-                    .update(|code| grpc::status_in(trailers).filter(|_| self.open.is_grpc).map_or(code, Code::Grpc));
-                self.open.settle(self.outcome);
+                self.exchange.code.update(|code| {
+                    grpc::status_in(trailers).filter(|_| self.exchange.is_grpc).map_or(code, Code::Grpc)
+                });
+                self.exchange.settle(self.outcome);
             }
         }
         Poll::Ready(item)
@@ -142,9 +142,9 @@ impl Source for ResponseBody {
 impl Drop for ResponseBody {
     fn drop(&mut self) {
         // Leaving is how a caller ends a stream that has no end of its own.
-        let left_a_stream = self.open.is_streaming && self.open.downstream.fate.get() == Outcome::Abandoned;
+        let left_a_stream = self.exchange.is_streaming && self.exchange.downstream.fate.get() == Outcome::Abandoned;
         if self.body.is_end() || self.body.is_spent() || left_a_stream {
-            self.open.settle(self.outcome);
+            self.exchange.settle(self.outcome);
         }
     }
 }

@@ -12,6 +12,9 @@ use hyper::body::{Body as _, Frame, Incoming};
 use super::wire::Wire;
 use crate::fault::{Item, Source};
 
+/// hyper would otherwise collect 256 KiB before it finds that the peer has stopped reading.
+const MAX_COLLECTED: usize = 8 << 10;
+
 pub fn poll_incoming(body: &mut Incoming, cx: &mut Context<'_>) -> Poll<hyper::Result<Item>> {
     loop {
         let Some(frame) = ready!(Pin::new(&mut *body).poll_frame(cx)?) else { return Poll::Ready(Ok(Item::End)) };
@@ -31,6 +34,8 @@ pub struct Outgoing<S> {
     chunked: Option<Vec<HeaderValue>>,
     /// Waits for what came before it to be flushed, since an error or trailers would overtake that.
     last: Option<Item>,
+    /// Bytes that hyper has been given since it was last made to write.
+    collected: usize,
     /// hyper drops the `Content-Length` of a 304 unless it is offered a body, which it then ignores.
     pub feigns_body: bool,
 }
@@ -38,7 +43,7 @@ pub struct Outgoing<S> {
 impl<S> Outgoing<S> {
     pub fn new(source: S, wire: &Rc<Wire>, headers: &HeaderMap, is_chunked: bool) -> Self {
         let chunked = is_chunked.then(|| headers.get_all(TRAILER).iter().cloned().collect());
-        Outgoing { source, wire: wire.clone(), chunked, last: None, feigns_body: false }
+        Outgoing { source, wire: wire.clone(), chunked, last: None, collected: 0, feigns_body: false }
     }
 }
 
@@ -47,13 +52,17 @@ impl<S: Source + Unpin> hyper::body::Body for Outgoing<S> {
     type Error = &'static str;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        // hyper would otherwise go on collecting for a peer that has stopped reading.
-        if self.wire.socket.is_write_blocked() {
+        if self.collected >= MAX_COLLECTED || self.wire.socket.is_write_blocked() {
             ready!(self.wire.poll_flushed());
+            self.collected = 0;
         }
         if self.last.is_none() {
             match ready!(self.source.poll_item(cx)) {
-                Item::Data(data) => return Poll::Ready(Some(Ok(Frame::data(data)))),
+                Item::Data(data) => {
+                    self.collected += data.len();
+                    self.wire.expect_flush();
+                    return Poll::Ready(Some(Ok(Frame::data(data))));
+                }
                 Item::Head | Item::End => return Poll::Ready(None),
                 last => self.last = Some(last),
             }

@@ -58,15 +58,26 @@ struct State {
     /// The version of its last answer, if it has given one.
     answered_in: Option<Version>,
     idle_since: Option<Instant>,
+    /// hyper has been taken off it, and is started again for the next request.
+    is_parked: bool,
     _census: Rc<()>,
 }
 
 impl Http1Connection {
     pub fn start(socket: Socket, upstream: &Arc<Upstream>, owner: &Owner) -> Option<Http1Connection> {
         let (driver, sender) = Driver::start(Wire::new(socket, true), !owner.multiplexed)?;
-        let (upstream, _census, (interim, answered_in, idle_since)) =
+        let (upstream, _census, (interim, answered_in, idle_since, is_parked)) =
             (upstream.clone(), owner.census.clone(), Default::default());
-        Some(Http1Connection(Box::new(State { sender, driver, upstream, interim, answered_in, idle_since, _census })))
+        Some(Http1Connection(Box::new(State {
+            sender,
+            driver,
+            upstream,
+            interim,
+            answered_in,
+            idle_since,
+            is_parked,
+            _census,
+        })))
     }
 
     pub fn leads_to(&self, upstream: &Arc<Upstream>) -> bool {
@@ -84,6 +95,14 @@ impl Http1Connection {
     /// For an idle one: resolves with how the upstream has ended it.
     pub fn poll_end(&self, cx: &mut Context<'_>) -> Poll<End> {
         let driver = &self.0.driver;
+        if self.0.is_parked {
+            // A server that speaks out of turn is about to close.
+            return driver
+                .wire
+                .socket
+                .poll_starts_with(cx, b"H")
+                .map(|_| driver.wire.socket.peer_end().unwrap_or(End::Fin));
+        }
         driver.drive(cx);
         if driver.has_ended() { Poll::Ready(driver.wire.socket.peer_end().unwrap_or(End::Fin)) } else { Poll::Pending }
     }
@@ -103,14 +122,15 @@ impl Http1Connection {
 
     /// For an idle one of an HTTP/1 caller: frees the buffers that a large answer has left behind.
     pub fn shrink(&mut self) {
-        let wire = self.is_ready().then(|| self.0.driver.give_up_wire()).flatten();
+        self.0.is_parked |= self.is_ready() && self.0.driver.give_up_wire().is_some();
         self.0.driver.wire.has_grown.set(false);
-        if let Some(fresh) = wire.and_then(|wire| Driver::start(wire, true)) {
-            (self.0.driver, self.0.sender) = fresh;
-        }
     }
 
     pub async fn send(mut self, head: Box<Parts>, body: Body, interim: Interim<'_>, owner: &Rc<impl IdlePool>) -> Sent {
+        if std::mem::take(&mut self.0.is_parked) {
+            let Some(fresh) = Driver::start(self.0.driver.wire.clone(), true) else { return Sent::No(head, body) };
+            (self.0.driver, self.0.sender) = fresh;
+        }
         let State { sender, driver, interim: interims, answered_in, .. } = &mut *self.0;
         let (wire, is_connect, has_body) = (&driver.wire, head.method == Method::CONNECT, !body.is_end());
         let may_upgrade = is_connect || head.headers.contains_key(UPGRADE);

@@ -26,7 +26,7 @@ use crate::relay::finish;
 pub struct Driver {
     pub wire: Rc<Wire>,
     /// `None` once it has ended.
-    connection: RefCell<Option<Connection<Io, Outgoing<Body>>>>,
+    connection: RefCell<Option<Box<Connection<Io, Outgoing<Body>>>>>,
     signal: Arc<Signal>,
     waker: Waker,
     /// Set once a task of its own runs it, since an upload has outlasted the wait for the answer.
@@ -69,7 +69,7 @@ impl Driver {
         let (sender, connection) = handshake.now_or_never()?.ok()?;
         let signal = Arc::new(Signal { has_work: true.into(), ..Signal::default() });
         let (waker, connection, (task, has_task)) =
-            (signal.clone().into(), Some(connection).into(), Default::default());
+            (signal.clone().into(), Some(Box::new(connection)).into(), Default::default());
         Some((Rc::new(Driver { wire, connection, signal, waker, task, has_task }), sender))
     }
 
@@ -153,7 +153,7 @@ impl Driver {
 
     fn step(&self) {
         let (cx, wire) = (&mut Context::from_waker(&self.waker), &self.wire);
-        let ended = self.connection.borrow_mut().take_if(|connection| Pin::new(connection).poll(cx).is_ready());
+        let ended = self.connection.borrow_mut().take_if(|connection| Pin::new(&mut **connection).poll(cx).is_ready());
         let Some(unread) = ended.map(|connection| connection.into_parts().read_buf) else {
             return wire.hold_upload_if_blocked(cx);
         };

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use http::header::{CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
+use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body as _, Incoming};
@@ -39,6 +39,8 @@ struct Session {
     asked_at: Cell<Instant>,
     departure: RefCell<Option<Box<Departure>>>,
     shrinks_at: Cell<Option<Instant>>,
+    /// The latest request has no body, and says `Connection: close`.
+    is_last_input: Cell<bool>,
 }
 
 pub async fn serve(accepted: &Connection) -> End {
@@ -51,6 +53,7 @@ pub async fn serve(accepted: &Connection) -> End {
         asked_at: Cell::new(Instant::now()),
         departure: RefCell::default(),
         shrinks_at: Cell::default(),
+        is_last_input: Cell::default(),
     };
     let start_hyper = || {
         Builder::new()
@@ -64,9 +67,13 @@ pub async fn serve(accepted: &Connection) -> End {
             .serve_connection(Io(session.wire.clone()), service_fn(|request| session.receive(request)))
     };
 
-    let (mut connection, mut closing, mut shrinking) = (start_hyper(), None, Alarm::default());
+    let (mut hyper, mut closing, mut shrinking) = (None, None, Alarm::default());
     let result = poll_fn(|cx| {
         loop {
+            if hyper.is_none() && session.may_stay_parked(cx) {
+                return Poll::Pending;
+            }
+            let mut connection = Pin::new(hyper.get_or_insert_with(start_hyper));
             session.wire.awaits_input.set(false);
             // Its hang may just have been lifted, and the request of a caller who has left must not move on.
             if matches!(downstream.holds.worst(), Hold::Stopped(_)) {
@@ -75,7 +82,7 @@ pub async fn serve(accepted: &Connection) -> End {
                     return Poll::Ready(Ok(()));
                 }
             }
-            if let Poll::Ready(result) = Pin::new(&mut connection).poll(cx) {
+            if let Poll::Ready(result) = connection.as_mut().poll(cx) {
                 return Poll::Ready(result);
             }
             // An upload can outlast an early answer.
@@ -91,7 +98,7 @@ pub async fn serve(accepted: &Connection) -> End {
                 return Poll::Pending;
             }
             if session.poll_shrink(cx, &mut shrinking).is_ready() {
-                socket.unread(&std::mem::replace(&mut connection, start_hyper()).into_parts().read_buf);
+                hyper.take().into_iter().for_each(|hyper| socket.unread(&hyper.into_parts().read_buf));
                 continue;
             }
             // The caller shares the fate of its upstream connection.
@@ -99,11 +106,11 @@ pub async fn serve(accepted: &Connection) -> End {
                 Poll::Pending if downstream.is_draining() => Poll::Ready(End::Fin),
                 lost => lost,
             }));
-            Pin::new(&mut connection).graceful_shutdown();
+            connection.graceful_shutdown();
         }
     })
     .await;
-    let unread = connection.into_parts().read_buf;
+    let unread = hyper.map(|hyper| hyper.into_parts().read_buf).unwrap_or_default();
 
     if let Some(error) = result.err().filter(hyper::Error::is_parse) {
         let (peer, advice) = (downstream.peer, downstream.destination.tcp_advice());
@@ -124,13 +131,25 @@ pub async fn serve(accepted: &Connection) -> End {
             socket.unread(&{ unread });
             Box::pin(tcp::tunnel(accepted, upstream, *chains)).await
         }
-        (None, None) => closing.unwrap_or(End::Fin),
+        (None, None) => {
+            if session.is_last_input.get() && unread.is_empty() {
+                socket.expect_no_more_input();
+            }
+            closing.unwrap_or(End::Fin)
+        }
     }
 }
 
 impl Session {
-    /// hyper keeps the buffers of a large transfer for as long as the connection lives, so once that has been idle for a
-    /// moment, hyper is started afresh. Resolves if that is due on the caller's side.
+    /// Whether nothing has happened that hyper is needed for.
+    fn may_stay_parked(&self, cx: &mut Context<'_>) -> bool {
+        self.wire.socket.poll_starts_with(cx, b"G").is_pending()
+            && self.upstreams.poll_lost(cx).is_pending()
+            && !self.upstreams.downstream.is_draining()
+    }
+
+    /// hyper keeps the buffers of a large transfer for as long as the connection lives. So once such a connection has
+    /// been idle for a moment, hyper is taken off it until the next request. Resolves when that is due.
     fn poll_shrink(&self, cx: &mut Context<'_>, alarm: &mut Alarm) -> Poll<()> {
         let is_between_requests = self.wire.position.get() == Position::Start && self.wire.is_flushed();
         if !is_between_requests || !(self.wire.has_grown.get() || self.upstreams.has_grown()) {
@@ -141,7 +160,8 @@ impl Session {
         ready!(alarm.poll_until(cx, due));
         self.upstreams.shrink();
         memory::release_when_quiet();
-        if self.wire.has_grown.take() { Poll::Ready(()) } else { Poll::Pending }
+        self.wire.has_grown.set(false);
+        Poll::Ready(())
     }
 
     /// hyper leaves an answer's body alone while the caller does not read, so a timeout guard could not end it.
@@ -182,6 +202,8 @@ impl Session {
         self.asked_at.set(Instant::now());
         self.upstreams.in_use.take();
         self.shrinks_at.take();
+        let says_close = head.headers.get(CONNECTION).is_some_and(|value| value == "close");
+        self.is_last_input.set(says_close && incoming.is_end_stream());
         self.upload.requests.update(|requests| requests.wrapping_add(1));
         self.upload.was_stopped.set(false);
         self.upload.is_under_way.set(false);

@@ -23,7 +23,7 @@ const APPLICATION: i32 = 0x5441_5250;
 /// Reading all of a larger store would slow a restart. Damage in one is found as its messages are read.
 const FULLY_CHECKED_UP_TO: u64 = 32 << 20;
 /// How long to wait for the lock, which a process that is exiting may still hold.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 type OpenError = Box<dyn Error + Send + Sync>;
 
@@ -58,7 +58,7 @@ fn lock(folder: &Path) -> Result<File, OpenError> {
     let (file, began) = (File::open(folder)?, Instant::now());
     loop {
         match file.try_lock() {
-            Err(TryLockError::WouldBlock) if began.elapsed() < LOCK_PATIENCE => std::thread::sleep(LOCK_PATIENCE / 50),
+            Err(TryLockError::WouldBlock) if began.elapsed() < LOCK_TIMEOUT => std::thread::sleep(LOCK_TIMEOUT / 50),
             Err(TryLockError::WouldBlock) => {
                 return Err("it is locked by another tarpit".into());
             }
