@@ -105,6 +105,25 @@ def slow_callers(rig: Rig, origin: Origin) -> Iterator[Figure]:
         yield Figure(f"{title}: MiB", samples, bound=Bound("under 256", lambda mib: mib < 256), style=",.0f")
 
 
+def late_stalls(rig: Rig, origin: Origin) -> Iterator[Figure]:
+    """1,000 callers that each read 1 MiB of a 3 MiB download at full speed, and then stall."""
+    setup, download = Setup(origin, flags=SIDECAR), load.request(origin.reply_of(3 * MIB))
+
+    def once(proxy: Proxy) -> float:
+        with load.connect(proxy.port, CALLERS) as connections:
+            for connection in connections:
+                # A fixed size, so that the rest of the download waits in tarpit and not here.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 * KIB)
+                connection.sendall(download)
+                with connection.makefile("rb") as reply:
+                    reply.read(MIB)
+            time.sleep(SETTLING_SECONDS)
+            return (proxy.process.peak_kib() + _socket_kib(rig, proxy, setup)) / KIB
+
+    bound = Bound("under 256", lambda mib: mib < 256)
+    yield Figure("MiB, with socket buffers", measure.fresh(rig, setup, [], once), bound=bound, style=",.0f")
+
+
 def churn(rig: Rig, origin: Origin) -> Iterator[Figure]:
     """10,000 proxies made and removed through the API, each with a route, a rule and a guard of its own."""
     count = 10_000
@@ -131,4 +150,4 @@ def churn(rig: Rig, origin: Origin) -> Iterator[Figure]:
     yield Figure("Resident MiB added after the first 2,500", measure.each(samples, lambda s: s[1]), bound=flat)
 
 
-CASES = [after_transfers, slow_callers, churn]
+CASES = [after_transfers, slow_callers, late_stalls, churn]

@@ -10,41 +10,53 @@ use super::{Instant, sys};
 
 /// A connection that has written less needs no bound.
 pub(super) const SHORT_QUEUE: usize = 32 << 10;
-const LONG_QUEUE: usize = 4 << 20;
+const LONG_QUEUE: usize = 2 << 20;
 
 pub(super) struct Outflow {
     queue: usize,
     /// Bytes written, and since when.
     moved: (usize, Instant),
-    /// The queue's length, while it is full.
+    /// Whether anything was written since the last review.
+    is_active: bool,
+    /// What a long queue may come to hold.
     reserved: Reservation,
 }
 
 impl Outflow {
     pub fn new(socket: &Socket) -> Outflow {
-        let mut outflow = Outflow { queue: 0, moved: (0, Instant::now()), reserved: Reservation::default() };
+        let mut outflow =
+            Outflow { queue: 0, moved: (0, Instant::now()), is_active: false, reserved: Reservation::default() };
         outflow.set_queue(SHORT_QUEUE, socket);
         outflow
     }
 
-    pub fn note_blocked(&mut self) {
-        self.reserved.set(self.queue - SHORT_QUEUE);
+    /// Returns whether the queue has just become long. [`Outflow::review`] must then be called from time to time.
+    pub fn note_written(&mut self, bytes: usize, socket: &Socket) -> bool {
+        (self.is_active, self.moved.0) = (true, self.moved.0 + bytes);
+        if self.moved.0 < MOVING.0 || self.queue == LONG_QUEUE {
+            return false;
+        }
+        let (_, since) = std::mem::replace(&mut self.moved, (0, Instant::now()));
+        let widens = self.moved.1 - since < MOVING.1 && buffer::unreserved() > LONG_QUEUE + buffer::limit() / 4;
+        if widens {
+            self.set_queue(LONG_QUEUE, socket);
+        }
+        widens
     }
 
-    pub fn note_written(&mut self, bytes: usize, socket: &Socket) {
-        self.reserved.set(0);
-        self.moved.0 += bytes;
-        if self.moved.0 >= MOVING.0 {
-            let (_, since) = std::mem::replace(&mut self.moved, (0, Instant::now()));
-            let is_moving = self.moved.1 - since < MOVING.1 && buffer::unreserved() > LONG_QUEUE;
-            self.set_queue(if is_moving { LONG_QUEUE } else { SHORT_QUEUE }, socket);
+    /// Gives a long queue up once it is idle and empty. Returns whether it is still long.
+    pub fn review(&mut self, socket: &Socket) -> bool {
+        if !std::mem::take(&mut self.is_active) && sys::unacknowledged(socket).unwrap_or(0) <= SHORT_QUEUE {
+            self.moved = (0, Instant::now());
+            self.set_queue(SHORT_QUEUE, socket);
         }
+        self.queue == LONG_QUEUE
     }
 
     fn set_queue(&mut self, length: usize, socket: &Socket) {
-        if std::mem::replace(&mut self.queue, length) != length {
-            // On failure the kernel's own sizing stays, which costs only memory.
-            let _ = sys::limit_unsent(socket, length as u32);
-        }
+        self.queue = length;
+        self.reserved.set(length - SHORT_QUEUE);
+        // On failure the kernel's own sizing stays, which costs only memory.
+        let _ = sys::limit_unsent(socket, length as u32);
     }
 }

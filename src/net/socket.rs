@@ -261,7 +261,13 @@ impl Socket {
             }
             Poll::Ready(ended) => {
                 // The kernel reports a reset only once, so the read could not find it.
-                self.0.peer_end.update(|known| ended.err().map(|_| End::Reset).or(known));
+                let is_refused = |error: &io::Error| {
+                    use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
+                    matches!(error.kind(), InvalidInput | PermissionDenied | Unsupported)
+                };
+                self.0
+                    .peer_end
+                    .update(|known| ended.err().filter(|error| !is_refused(error)).map(|_| End::Reset).or(known));
                 None
             }
             Poll::Pending => Some(Poll::Pending),

@@ -5,23 +5,23 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use bytes::Bytes;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::descriptors::{Account, Descriptor};
 use super::sys;
 
 const SIZE: usize = 1 << 20;
-/// For each worker. A pipe is taken only while it has bytes in it, and without one bytes are copied.
-const MAX_PIPES: usize = 16;
+/// A quarter of what Linux allows a user. A pipe is taken only while it has bytes in it, and without one bytes are copied.
+static ALLOWANCE: Semaphore = Semaphore::const_new(16);
 
 thread_local! {
-    /// The pipes that are not taken, and how many there are in all.
-    static PIPES: RefCell<(Vec<Ends>, usize)> = RefCell::default();
+    static FREE: RefCell<Vec<Ends>> = RefCell::default();
 }
 
 struct Ends {
     read: OwnedFd,
     write: OwnedFd,
-    _rationed: [Descriptor; 2],
+    _rationed: ([Descriptor; 2], SemaphorePermit<'static>),
 }
 
 /// Bytes that have left one socket, and have not entered the other.
@@ -32,19 +32,16 @@ pub struct Spliced {
 
 /// Closes this thread's pipes that are not taken.
 pub(super) fn close_free_pipes() {
-    PIPES.with_borrow_mut(|(free, count)| *count -= std::mem::take(free).len());
+    FREE.take();
 }
 
 impl Spliced {
     /// An empty one, unless all pipes are taken or this platform has none.
     pub(super) fn new() -> Option<Spliced> {
-        let ends = PIPES.with_borrow_mut(|(free, count)| {
-            free.pop().or_else(|| {
-                let ration = || Descriptor::for_caller(&Account::default()).ok().filter(|_| *count < MAX_PIPES);
-                let (_rationed, (read, write)) = ([ration()?, ration()?], sys::new_pipe(SIZE).ok()?);
-                *count += 1;
-                Some(Ends { read, write, _rationed })
-            })
+        let ends = FREE.with_borrow_mut(Vec::pop).or_else(|| {
+            let (permit, ration) = (ALLOWANCE.try_acquire().ok()?, || Descriptor::for_caller(&Account::default()).ok());
+            let (_rationed, (read, write)) = (([ration()?, ration()?], permit), sys::new_pipe(SIZE).ok()?);
+            Some(Ends { read, write, _rationed })
         });
         ends.is_some().then(|| Spliced { ends, length: 0 })
     }
@@ -79,9 +76,6 @@ impl Spliced {
 impl Drop for Spliced {
     fn drop(&mut self) {
         let empty = self.ends.take().filter(|_| self.length == 0);
-        let _ = PIPES.try_with(|pipes| match (&mut *pipes.borrow_mut(), empty) {
-            ((free, _), Some(ends)) => free.push(ends),
-            ((_, count), None) => *count -= 1,
-        });
+        let _ = FREE.try_with(|free| free.borrow_mut().extend(empty));
     }
 }

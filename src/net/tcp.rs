@@ -5,6 +5,7 @@ use std::io;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
+use std::rc::{Rc, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -25,6 +26,7 @@ const JOIN_UP_TO: usize = 2 << 10;
 const MIN_LOOK_INTERVAL: Duration = Duration::from_millis(25);
 const MAX_LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
+const QUEUE_REVIEW_INTERVAL: Duration = Duration::from_millis(100);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// The most that Linux allows. A probe is to draw a reset, not to give up on a slow network.
 const MAX_PROBES: u32 = 127;
@@ -86,15 +88,22 @@ impl Tcp {
     /// `None` where this connection may not take in much at once, or no pipe is free.
     pub fn poll_splice_in(&self, cx: &mut Context<'_>) -> Option<Poll<io::Result<Spliced>>> {
         let mut spliced = (self.max_read() == usize::MAX).then(Spliced::new)??;
-        let filled = self.poll_receive(cx, 0, || spliced.fill_from(self.raw()));
+        let filled = self.poll_receive(cx, 0, || match spliced.fill_from(self.raw()) {
+            // Splicing stops at urgent data, which only a read gets past.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                recv(self.raw(), &mut [0], RecvFlags::PEEK)?;
+                Err(io::ErrorKind::Unsupported.into())
+            }
+            filled => filled,
+        });
         Some(filled.map_ok(|_| spliced))
     }
 
-    pub fn poll_splice_out(&self, cx: &mut Context<'_>, spliced: &mut Spliced) -> Poll<io::Result<usize>> {
+    pub fn poll_splice_out(self: &Rc<Self>, cx: &mut Context<'_>, spliced: &mut Spliced) -> Poll<io::Result<usize>> {
         self.poll_send(cx, || spliced.drain_into(self.raw()))
     }
 
-    pub fn poll_write(&self, cx: &mut Context<'_>, pieces: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+    pub fn poll_write(self: &Rc<Self>, cx: &mut Context<'_>, pieces: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         self.poll_send(cx, || Ok(self.send(pieces)?))
     }
 
@@ -127,20 +136,25 @@ impl Tcp {
         }
     }
 
-    fn poll_send(&self, cx: &mut Context<'_>, mut send: impl FnMut() -> io::Result<usize>) -> Poll<io::Result<usize>> {
+    fn poll_send(
+        self: &Rc<Self>,
+        cx: &mut Context<'_>,
+        mut send: impl FnMut() -> io::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
         // A new socket has room, which the runtime would only learn at its next turn.
         let mut result = if self.written.get() == 0 { send() } else { Err(io::ErrorKind::WouldBlock.into()) };
-        let mut outflow = self.outflow.borrow_mut();
+
         while result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
-            let Poll::Ready(mut readiness) = self.fd.poll_write_ready(cx)? else {
-                outflow.iter_mut().for_each(|outflow| outflow.note_blocked());
-                return Poll::Pending;
-            };
-            result = readiness.try_io(|_| send()).unwrap_or(result);
+            result = ready!(self.fd.poll_write_ready(cx))?.try_io(|_| send()).unwrap_or(result);
         }
         let sent = result?;
+        let mut outflow = self.outflow.borrow_mut();
         match &mut *outflow {
-            Some(outflow) => outflow.note_written(sent, self.raw()),
+            Some(outflow) => {
+                if outflow.note_written(sent, self.raw()) {
+                    tokio::task::spawn_local(review_queue(Rc::downgrade(self)));
+                }
+            }
             None if self.written.replace(self.written.get() + sent) + sent < SHORT_QUEUE => {}
             None => *outflow = Some(Box::new(Outflow::new(self.raw()))),
         }
@@ -201,5 +215,13 @@ impl Tcp {
             tokio::time::sleep(pause).await;
             pause = (pause + pause / 4).min(Duration::from_millis(200));
         }
+    }
+}
+
+async fn review_queue(tcp: Weak<Tcp>) -> Option<()> {
+    loop {
+        tokio::time::sleep(QUEUE_REVIEW_INTERVAL).await;
+        let tcp = tcp.upgrade()?;
+        tcp.outflow.borrow_mut().as_mut()?.review(tcp.raw()).then_some(())?;
     }
 }

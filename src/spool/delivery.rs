@@ -15,13 +15,16 @@ use crate::net::buffer::Charge;
 
 /// The way to the upstream, through the guards behind a spool and through the proxy's faults.
 pub trait Transport {
-    /// Sends a request. Hop-by-hop headers are removed in both directions.
+    /// The name of the rule that has an outage in force.
+    fn outage(&self) -> Option<Arc<str>>;
+
+    /// Leaves out the headers that are about one connection, in both directions, and then adds `labels` to the request.
     fn send(
         &self,
         spool: &Arc<ActiveGuard>,
         client: IpAddr,
-        head: Box<Parts>,
-        body: Body,
+        request: (Box<Parts>, Body),
+        labels: HeaderMap,
     ) -> impl Future<Output = CallResult>;
 }
 
@@ -30,7 +33,7 @@ pub async fn deliver(
     transport: &impl Transport,
     spool: &Arc<ActiveGuard>,
     stored: Content,
-    labels: HeaderMap,
+    mut labels: HeaderMap,
     max_body: u64,
 ) -> Result<Content, String> {
     let Line::Request { method, target, is_http2, client } = &stored.head.line else {
@@ -43,11 +46,13 @@ pub async fn deliver(
     let was_framed = head.headers.contains_key(CONTENT_LENGTH) || head.headers.contains_key(TRANSFER_ENCODING);
     strip_framing(&mut head.headers);
     if was_framed || !stored.body.is_empty() {
-        head.headers.insert(CONTENT_LENGTH, stored.body.len().into());
+        labels.insert(CONTENT_LENGTH, stored.body.len().into());
     }
-    head.headers.extend(labels);
+    if let Some(rule) = transport.outage() {
+        return Err(format!("the rule `{rule}` has an outage in force"));
+    }
 
-    let response = transport.send(spool, *client, head, Body::full(stored.body)).await;
+    let response = transport.send(spool, *client, (head, Body::full(stored.body)), labels).await;
     let (mut head, mut body) = response.map_err(explain)?.into_parts();
     let status = head.status.as_u16();
     if head.status.is_server_error()

@@ -421,3 +421,38 @@ fn envoys_three_faults_share_one_max_active() {
     tarpit.wait_for("faults_active", 1);
     assert_eq!(ask("").message().word(), "200");
 }
+
+#[test]
+fn a_continue_passes_on_a_connection_whose_last_upload_outlasted_its_answer() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::http(&origin, &[]);
+    let mut caller = tarpit.connect();
+    caller.send("POST / HTTP/1.1\r\nContent-Length: 2\r\n\r\n");
+    let mut server = origin.accept();
+    server.head();
+    server.send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n");
+    caller.head();
+    caller.send("hi");
+    server.expect("hi").send("ok");
+    caller.expect("ok").send("POST / HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n");
+    server.head();
+    server.send("HTTP/1.1 100 Continue\r\n\r\n");
+    caller.expect("HTTP/1.1 100 Continue\r\n\r\n");
+}
+
+#[test]
+fn a_connection_that_idles_after_a_large_answer_is_reused_and_still_shares_its_upstreams_end() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::http(&origin, &[]);
+    let (mut caller, mut server) = (tarpit.connect(), None);
+    for _ in 0..2 {
+        caller.ask("/");
+        let server = server.get_or_insert_with(|| origin.accept());
+        server.head();
+        server.send("HTTP/1.1 200 OK\r\nContent-Length: 30000\r\n\r\n").send(pattern(30_000));
+        assert!(caller.message().body == pattern(30_000));
+        std::thread::sleep(ms(200));
+    }
+    drop(server);
+    assert!(caller.rest().0.is_empty());
+}

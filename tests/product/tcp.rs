@@ -245,3 +245,15 @@ fn a_rule_that_is_armed_during_a_bulk_transfer_takes_effect_and_loses_no_byte() 
     received.extend(reader.join().unwrap());
     assert!(received == data);
 }
+
+#[test]
+fn a_bulk_transfer_goes_on_past_urgent_data() {
+    let origin = Origin::manual();
+    let tarpit = Tarpit::tcp(&origin, &[]);
+    let (mut caller, mut server) = (tarpit.connect(), origin.accept());
+    server.send(pattern(30_000));
+    caller.take(30_000);
+    socket2::SockRef::from(&server.stream()).send_out_of_band(b"!").unwrap();
+    server.send("more");
+    caller.expect("more");
+}

@@ -197,7 +197,7 @@ def in_any_version(seen):
 
     def strip(message):
         headers = [("host" if name == ":authority" else name.lower(), value) for name, value in message["headers"]]
-        headers = sorted((h for h in headers if h[0] not in (*HOP, ":scheme", ":status")), key=lambda h: h[0])
+        headers = sorted((h for h in headers if h[0] not in (*HOP, "expect", ":scheme", ":status")), key=lambda h: h[0])
         return message | {"version": None, "reason": None, "connection": None, "headers": headers}
 
     answers = [strip(answer) for answer in seen["answers"] if answer["status"] != "101"]

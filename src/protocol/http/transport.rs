@@ -4,19 +4,19 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use http::Version;
 use http::header::HOST;
 use http::request::Parts;
+use http::{HeaderMap, Version};
 
 use super::attempt::Attempts;
 use super::translate::strip_connection_headers;
 use super::upstreams::Upstreams;
-use crate::fault::{Abort, Blame, Body, Layer};
+use crate::fault::{Body, Layer};
 use crate::guard::{ActiveGuard, CallResult, Chain, Next};
 use crate::net::Instant;
 use crate::relay::downstream::{Downstream, Frontend};
 use crate::relay::{Destination, ExchangeGuard, Upstream};
-use crate::spec::{Ending, Scope, Traffic};
+use crate::spec::Traffic;
 use crate::spool::Transport;
 
 /// Connections to one upstream, whatever the destination's is by now.
@@ -33,12 +33,21 @@ impl SpoolTransport {
 }
 
 impl Transport for SpoolTransport {
-    async fn send(&self, spool: &Arc<ActiveGuard>, client: IpAddr, mut head: Box<Parts>, body: Body) -> CallResult {
+    fn outage(&self) -> Option<Arc<str>> {
+        let snapshot = self.upstreams.downstream.destination.snapshot();
+        snapshot.rules.outage(Instant::now()).0.map(|(_, state)| state.name.clone())
+    }
+
+    async fn send(
+        &self,
+        spool: &Arc<ActiveGuard>,
+        client: IpAddr,
+        (mut head, body): (Box<Parts>, Body),
+        labels: HeaderMap,
+    ) -> CallResult {
         let (downstream, snapshot) = (&self.upstreams.downstream, self.upstreams.downstream.destination.snapshot());
-        if let (Some((_, state)), _) = snapshot.rules.outage(Instant::now()) {
-            return Err(Abort { ending: Ending::Close(Scope::Connection), blame: Blame::Rule(state.name.clone()) });
-        }
         strip_connection_headers(&mut head.headers);
+        head.headers.extend(labels);
         // An HTTP/1.0 caller need not have sent one.
         let own_name = self.upstream.config.authority().and_then(|name| name.as_str().try_into().ok());
         if let Some(name) = own_name.filter(|_| head.version != Version::HTTP_2) {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures_util::task::AtomicWaker;
 use http::header::{TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
@@ -54,7 +55,7 @@ struct State {
     driver: Rc<Driver>,
     upstream: Arc<Upstream>,
     /// hyper gives 1xx responses to a callback that must be thread-safe, so they wait here.
-    interim: Arc<Mutex<Vec<Response<()>>>>,
+    interim: Arc<(Mutex<Vec<Response<()>>>, AtomicWaker)>,
     /// The version of its last answer, if it has given one.
     answered_in: Option<Version>,
     idle_since: Option<Instant>,
@@ -152,16 +153,20 @@ impl Http1Connection {
             let body = Outgoing::new(body, wire, &head.headers, is_chunked);
             let (mut request, interims) = (Request::from_parts(*head, body), interims.clone());
             hyper::ext::on_informational(&mut request, move |interim| {
-                let (mut response, mut interims) = (Response::new(()), interims.lock());
+                let (mut response, mut waiting) = (Response::new(()), interims.0.lock());
                 (*response.status_mut(), *response.headers_mut()) = (interim.status(), interim.headers().clone());
-                interims.push(response);
-                interims.truncate(MAX_INTERIM_RESPONSES);
+                waiting.push(response);
+                waiting.truncate(MAX_INTERIM_RESPONSES);
+                interims.1.wake();
             });
             driver.quietly(|| sender.try_send_request(request))
         });
         let replied = poll_fn(|cx| {
+            if driver.is_detached() {
+                interims.1.register(cx.waker());
+            }
             let replied = driver.poll(cx, |cx| reply.as_mut().poll(cx));
-            std::mem::take(&mut *interims.lock()).into_iter().for_each(interim);
+            std::mem::take(&mut *interims.0.lock()).into_iter().for_each(interim);
             replied
         });
         let destination = &owner.downstream.destination;

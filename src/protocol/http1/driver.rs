@@ -73,6 +73,10 @@ impl Driver {
         Some((Rc::new(Driver { wire, connection, signal, waker, task, has_task }), sender))
     }
 
+    pub fn is_detached(&self) -> bool {
+        self.has_task.get()
+    }
+
     pub fn has_ended(&self) -> bool {
         self.connection.borrow().is_none()
     }
