@@ -6,5 +6,6 @@ mod http1;
 mod http2;
 mod select;
 mod tcp;
+
 pub use http::SpoolTransport;
 pub use select::serve;

@@ -2,4 +2,5 @@
 
 mod accept;
 mod listener;
+
 pub use listener::{Listener, bind};

@@ -17,6 +17,7 @@ mod tests;
 mod trace;
 mod upstream;
 mod worker;
+
 pub use connection::{Connection, PARTING_TIME, PROMPT_FIN};
 pub use destination::{Destination, Readers};
 pub use downstream::Frontend;

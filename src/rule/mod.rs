@@ -5,5 +5,6 @@ mod index;
 #[cfg(test)]
 mod tests;
 mod timetable;
+
 pub use armed::{Armed, Drawn, Plan, RuleSet};
 pub use index::Index;

@@ -14,6 +14,7 @@ mod toxiproxy;
 pub mod upstream;
 mod watch;
 pub mod yaml;
+
 pub use config::{Config, Inputs, MAX_PROXIES, ProxyFlags, is_experiment};
 pub use conflicts::check_conflicts;
 pub use fault::{

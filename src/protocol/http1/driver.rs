@@ -23,10 +23,12 @@ use crate::net::End;
 use crate::protocol::http::MAX_HEAD_SIZE;
 use crate::relay::finish;
 
+type Hyper = Connection<Io, Outgoing<Body>>;
+
 pub struct Driver {
     pub wire: Rc<Wire>,
     /// `None` once it has ended.
-    connection: RefCell<Option<Box<Connection<Io, Outgoing<Body>>>>>,
+    connection: RefCell<Option<Box<Hyper>>>,
     signal: Arc<Signal>,
     waker: Waker,
     /// Set once a task of its own runs it, since an upload has outlasted the wait for the answer.
