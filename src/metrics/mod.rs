@@ -277,6 +277,24 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_stopped_exchange_is_not_overdue_while_a_known_timer_will_end_it() {
+        let metrics = Metrics::new(1).unwrap();
+        let stopped = || {
+            let mut exchange = begin(metrics.route("p", "r"), 0, Silence::Waiting);
+            exchange.wait_on(Cause::Injected, true);
+            exchange
+        };
+        let mut first = stopped();
+        advance(Duration::from_millis(200)).await;
+        first.finish(Outcome::Guarded, Code::Http(504));
+        let _second = stopped();
+        for overdue in [0, 1] {
+            advance(Duration::from_millis(200)).await;
+            assert_eq!(metrics.totals("p").overdue, overdue);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_streaming_exchange_is_stuck_only_while_a_fault_holds_it() {
         let metrics = Metrics::new(1).unwrap();
         let mut stream = begin(metrics.route("p", "r"), 0, Silence::Streaming);

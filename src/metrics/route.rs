@@ -39,6 +39,8 @@ struct Shard {
     good: Times,
     /// The longest exchange that was served without a fault stopping it.
     slowest_served: Duration,
+    /// The longest that a timer has let a stopped exchange wait.
+    longest_timer: Duration,
     failures: Option<Box<FailureCounts>>,
 }
 
@@ -106,7 +108,8 @@ impl RouteMeter {
 
     /// Counts the exchange if it has `ended`, and returns whether it was affected.
     pub(super) fn leave(&self, worker: usize, slot: usize, ended: Option<&Record>, now: Instant) -> bool {
-        let Shard { waits, blocked, counters, good, slowest_served, failures } = &mut *self.shards[worker].lock();
+        let Shard { waits, blocked, counters, good, slowest_served, longest_timer, failures } =
+            &mut *self.shards[worker].lock();
         waits.remove(slot).count_into(blocked, now);
         self.in_flight.lower(now);
         self.flow.in_flight.lower();
@@ -123,6 +126,9 @@ impl RouteMeter {
         }
         if outcome.has_served(code) && record.stopped_at.is_none() && record.silence == Silence::Waiting {
             *slowest_served = duration.max(*slowest_served);
+        }
+        if record.stopped_at.is_some() && matches!(outcome, Outcome::Guarded | Outcome::Abandoned) {
+            *longest_timer = duration.max(*longest_timer);
         }
         match counters.iter().find(|(o, c, _)| (*o, *c) == (outcome, code)) {
             Some((.., counter)) => counter.inc(),
@@ -141,6 +147,7 @@ impl RouteMeter {
     pub(super) fn add_to(&self, totals: &mut Totals) {
         // Shards share the counter of a series.
         let (mut series, now) = (BTreeMap::new(), Instant::now());
+        let timer = self.shards.iter().map(|shard| shard.lock().longest_timer).max().unwrap_or_default();
         let slowest = self.shards.iter().map(|shard| shard.lock().slowest_served).max().unwrap_or_default();
         for shard in &self.shards {
             let Shard { waits, counters, .. } = &*shard.lock();
@@ -149,7 +156,8 @@ impl RouteMeter {
                 let age = now - wait.began;
                 totals.oldest = totals.oldest.max(age);
                 totals.stuck += u64::from(age > STUCK_AFTER);
-                totals.overdue += u64::from(wait.is_stopped || age > STUCK_AFTER.max(slowest * 2));
+                totals.overdue +=
+                    u64::from((wait.is_stopped && age >= timer * 2) || age > STUCK_AFTER.max(slowest * 2));
             }
             totals.in_flight += waits.len() as u64;
         }
@@ -193,7 +201,7 @@ impl RouteMeter {
 
     pub(super) fn forget_good_calls(&self) {
         for mut shard in self.shards.iter().map(Mutex::lock) {
-            (shard.good, shard.slowest_served) = Default::default();
+            (shard.good, shard.slowest_served, shard.longest_timer) = Default::default();
         }
         self.flow.forget_pace();
     }

@@ -82,7 +82,8 @@ impl ExchangeGuard {
         let silence = if exchange.is_streaming { Silence::Streaming } else { silence };
         let Readers { log, tap } = &downstream.destination.readers;
         let details = (*log || tap.is_some()).then(|| {
-            let request = traffic.request.map(|head| (head.method.clone(), head.uri.path().to_owned()));
+            let request =
+                traffic.request.map(|head| (head.method.clone(), crate::spool::path_to_show(head).to_owned()));
             Box::new(Details {
                 destination: downstream.destination.name.clone(),
                 route: exchange.route().into(),

@@ -54,6 +54,12 @@ pub async fn read_body(
     }
 }
 
+/// A request's path as a log may show it. A message's id is the key to its reply, so only its number stays.
+pub fn path_to_show(head: &Parts) -> &str {
+    let path = head.uri.path();
+    path.split_once('-').filter(|_| asks_for_reply(head)).map_or(path, |(up_to_number, _)| up_to_number)
+}
+
 pub fn asks_for_reply(head: &Parts) -> bool {
     head.uri.path().starts_with(PATH)
 }
@@ -188,5 +194,12 @@ fn notice(status: StatusCode, id: Id, state: State, tries: u32) -> Arc<LocalRepl
 fn label(headers: &mut HeaderMap, id: Id, state: State) {
     for (name, value) in [(MESSAGE_ID, id.to_string().as_str()), (STATE, state.name()), (CACHE_CONTROL, "no-store")] {
         let _ = value.try_into().map(|value| headers.insert(name, value));
+    }
+}
+
+#[test]
+fn a_log_shows_no_key_to_a_reply() {
+    for (path, shown) in [("/_tarpit/spool/2-16684adb", "/_tarpit/spool/2"), ("/a-b", "/a-b")] {
+        assert_eq!(path_to_show(&http::Request::get(path).body(()).unwrap().into_parts().0), shown);
     }
 }

@@ -14,7 +14,7 @@ mod worker;
 
 pub use delivery::Transport;
 pub use handle::Spool;
-pub use intake::{Received, asks_for_reply, fetch_reply};
+pub use intake::{Received, asks_for_reply, fetch_reply, path_to_show};
 pub use registry::Spools;
 #[cfg(any(fuzzing, test))]
 pub use store::Id;
