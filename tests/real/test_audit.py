@@ -273,8 +273,8 @@ def test_the_table_of_defaults_is_true(defaults, name):
     row = re.search(rf"^\| [^|]*`{name}`[^|]*\| (.*) \|$", GUIDE, re.MULTILINE)[1]
     *timers, deadline, attempts, truncated = row.split(" | ")
     for timer, cell in zip(["connect", "first_byte", "idle"], timers, strict=True):
-        # The command's own start is in the time too.
-        expected = None if cell == "none" else approx(float(cell.split()[0]) + 1, rel=0.05, abs=2)
+        # A cell is for one attempt, and the command's own start is in the time too.
+        expected = None if cell == "none" else approx(float(cell.split()[0]) * int(attempts) + 1, rel=0.05, abs=2)
         assert times[name, timer].result() == expected, timer
     # A deadline would have ended the wait for the first byte too.
     assert deadline == "none" and card["deadline_ms"] is None
