@@ -107,7 +107,11 @@ impl Proxy {
             let engine = Engine::start(Options { threads: 1, seed, ..Options::default() }).map_err(error)?;
             engine.apply(config).await.map(|()| engine).map_err(error)
         })?;
-        Ok(Proxy { address: engine.proxy(NAME).map_err(error)?.address, engine, control })
+        Ok(Proxy {
+            address: engine.proxy(NAME).map_err(error)?.address.ok_or_else(|| error("the proxy does not listen"))?,
+            engine,
+            control,
+        })
     }
 
     fn change(&self, make: impl AsyncFnOnce(Arc<Engine>) -> Result<(), Error> + Send + 'static) -> Result<(), Error> {

@@ -3,7 +3,7 @@
 use crate::experiment::Plan;
 use crate::rule::RuleSet;
 use crate::spec::yaml::{Node, parse};
-use crate::spec::{Guard, MatchContext, Protocol, Rule, Stage, Statuses, Traffic, read_url};
+use crate::spec::{Guard, MatchContext, Protocol, Rule, Statuses, Traffic, read_url};
 use crate::units::{Size, Time};
 use crate::{metrics, net, spool, units};
 
@@ -15,7 +15,7 @@ pub fn rules(bytes: &[u8]) {
     };
     let list = |key| document.get(key).and_then(|node| node.list().ok()).unwrap_or_default();
     for protocol in [Protocol::Http, Protocol::Tcp] {
-        let context = MatchContext { protocol, stage: Stage::Request, routes: None };
+        let context = MatchContext::new(protocol);
         let _ = Guard::read_all(list("guards"), context, true)
             .map(|guards| guards.iter().map(|guard| format!("{guard:#}")).count());
         let rules = Rule::read_all(list("rules"), context).inspect_err(|error| drop(error.to_string()));
@@ -67,7 +67,7 @@ fn damaged_examples_are_taken_or_refused() {
     let samples = ["fuzz/seeds/rules.yaml", "examples/experiments/2-timer-sweep.yaml", "fuzz/seeds/value.txt"]
         .map(|file| std::fs::read(std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(file)).unwrap());
     let document = parse("f", &samples[0]).unwrap();
-    let context = MatchContext { protocol: Protocol::Http, stage: Stage::Request, routes: None };
+    let context = MatchContext::new(Protocol::Http);
     assert!(Rule::read_all(document.get("rules").unwrap().list().unwrap(), context).is_ok());
     let mut rng = rand::rngs::Xoshiro256PlusPlus::seed_from_u64(1);
     for (target, sample) in [rules, experiment, values].into_iter().zip(samples) {

@@ -33,6 +33,8 @@ mod analysis;
 
 mod control;
 
+mod intercept;
+
 mod proxy;
 
 mod protocol;

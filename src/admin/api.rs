@@ -26,6 +26,9 @@ pub struct Overview {
     pub proxies: Vec<ProxyStatus>,
     #[serde(default)]
     pub findings: Vec<Finding>,
+    /// What has not been intercepted, although it was asked for.
+    #[serde(default)]
+    pub misses: Vec<String>,
 }
 
 pub async fn answer(engine: &Engine, call: &Call) -> ApiResponse {
@@ -51,7 +54,10 @@ async fn route(engine: &Engine, call: &Call) -> Result<ApiResponse, ControlError
     }
     Ok(match (&call.segments()[1..], method) {
         (["openapi.json"], "GET") => json(ok, schema::openapi().map_err(invalid)?),
-        (["proxies"], "GET") => json(ok, Overview { proxies: engine.status().await, findings: findings_of(engine) }),
+        (["proxies"], "GET") => json(
+            ok,
+            Overview { proxies: engine.status().await, findings: findings_of(engine), misses: engine.misses() },
+        ),
         (["openapi.json"] | ["proxies"], _) => wrong_method("GET, HEAD"),
 
         (["rules"], "DELETE") => lifted(engine.clear(None, None, source).await?),
@@ -142,6 +148,7 @@ async fn put_rule(
     call: &Call,
     source: &str,
 ) -> Result<ApiResponse, ControlError> {
+    engine.expect_destination(proxy).await?;
     let (snapshot, mut body) = (engine.proxy(proxy)?.snapshot(), object(call)?);
     // So that what a GET gave can be put again.
     body.retain(|key, _| !RuleStatus::READ_ONLY.contains(&key.as_str()));
@@ -183,6 +190,7 @@ async fn put_lease(
     call: &Call,
     source: &str,
 ) -> Result<ApiResponse, ControlError> {
+    engine.expect_destination(proxy).await?;
     let (snapshot, body) = (engine.proxy(proxy)?.snapshot(), Node::from_json(&object(call)?.into()));
     let holder = Leaseholder::Client(read_name(holder).map_err(ControlError::Invalid)?);
     let terms = snapshot.with_context(|context| {

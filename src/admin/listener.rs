@@ -17,6 +17,7 @@ use tokio::task::{JoinHandle, spawn_local};
 
 use super::{Access, Admin, ApiResponse, Call, error, live_page, text, toxiproxy};
 use crate::net;
+use crate::net::OwnPort;
 use crate::net::{BindError, Instant, descriptors};
 
 /// The limit for a request to arrive, and for idle time between requests.
@@ -35,11 +36,11 @@ impl Admin {
         let explain = |error| BindError(address, error).to_string();
         let listener = TcpListener::bind(address).await.map_err(explain)?;
         let bound = listener.local_addr().map_err(explain)?;
-        spawn_local(self.clone().accept(listener, Rc::new(access)));
+        spawn_local(self.clone().accept(listener, OwnPort::new(bound), Rc::new(access)));
         Ok(bound)
     }
 
-    async fn accept(self: Rc<Self>, listener: TcpListener, access: Rc<Access>) {
+    async fn accept(self: Rc<Self>, listener: TcpListener, _own: OwnPort, access: Rc<Access>) {
         loop {
             let Ok((stream, peer)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(50)).await;

@@ -163,7 +163,13 @@ components:
       type: object
       properties:
         name: *string
-        listen: *string
+        listen: { type: [string, "null"], description: Null for a proxy that intercepts. }
+        intercept:
+          type: object
+          properties:
+            patterns: *string
+            protocols: { type: array, items: *string }
+            callers: { type: object, additionalProperties: *integer, description: Connects by caller. }
         upstream: *string
         listening: { type: boolean }
         source: *string
@@ -177,7 +183,7 @@ components:
         rules: { type: array, items: { $ref: "#/components/schemas/RuleStatus" } }
         guards:
           type: array
-          items: { type: object, properties: { name: *string, description: *string, actions: *integer } }
+          items: { type: object, properties: { name: *string, description: *string, actions: *integer, skipped: { type: boolean } } }
     Finding:
       type: object
       properties: { kind: *string, subject: *string, text: *string, evidence: { type: object, additionalProperties: *number } }
@@ -189,6 +195,7 @@ components:
         description: *string
         source: *string
         armed: { type: boolean, description: False outside the times that its time keys allow. }
+        skipped: { type: boolean, description: It makes no sense for the protocol that the destination speaks. }
         matched: *integer
         fired: *integer
         active: *integer

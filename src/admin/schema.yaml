@@ -75,6 +75,7 @@ $defs:
       headers: { type: object, additionalProperties: { $ref: "#/$defs/Patterns" } }
       query: { type: object, additionalProperties: { $ref: "#/$defs/Patterns" } }
       client: *texts
+      caller: { $ref: "#/$defs/Patterns" }
       route: *texts
       grpc: *texts
       status: *texts
@@ -182,7 +183,7 @@ $defs:
     properties: { ca: *text, cert: *text, key: *text, server_name: *text, alpn: *texts, verify: *flag }
   Proxy:
     <<: *keys
-    required: [listen, upstream]
+    anyOf: [{ required: [listen, upstream] }, { required: [intercept] }]
     properties:
       <<: &shared_with_services
         listen: { <<: *text, description: "HOST:PORT, or a bare port on loopback." }
@@ -194,6 +195,8 @@ $defs:
             - <<: *keys
               properties: { max_delay: *time, chance: *share, max_active: *count, match: { $ref: "#/$defs/Matcher" } }
       upstream: { <<: *text, description: "HOST:PORT, or a URL with http, https, h2c, tcp or tls." }
+      intercept: { <<: *texts, description: "In place of listen and upstream: all, HOST:PORT, HOST, :PORT, *.name or a range." }
+      protocol: { enum: [auto, http, tcp] }
       always_replies: *flag
       routes:
         type: [object, "null"]

@@ -11,8 +11,10 @@ use super::common::TakenAdminPort;
 use super::output::{check_writable, write_whole};
 use super::signals::interruption;
 use super::{Exit, common, print};
+use crate::control::Interception;
 use crate::control::Options;
 use crate::experiment::Audit;
+use crate::experiment::Dependency;
 use crate::relay::Readers;
 use crate::units;
 
@@ -25,11 +27,14 @@ const BACKLOG: usize = 65_536;
 )]
 pub struct Args {
     /// Where the caller connects in place of its dependency; a bare port means loopback
-    #[arg(long, value_name = "ADDR")]
-    listen: String,
+    #[arg(long, value_name = "ADDR", required_unless_present = "intercept", requires = "upstream")]
+    listen: Option<String>,
     /// The dependency: HOST:PORT, or a URL with http, https, h2c, tcp or tls
-    #[arg(long, value_name = "URL")]
-    upstream: String,
+    #[arg(long, value_name = "URL", requires = "listen")]
+    upstream: Option<String>,
+    /// In place of --listen and --upstream: the dependency as the unchanged command calls it, such as localhost:5432
+    #[arg(long, value_name = "PATTERN", conflicts_with = "listen")]
+    intercept: Option<String>,
     /// The caller speaks TLS: end it here, with a certificate whose CA is in $TARPIT_CA
     #[arg(long)]
     tls: bool,
@@ -54,13 +59,19 @@ pub async fn audit(args: Args) -> Exit {
         .common
         .start(
             TakenAdminPort::PickAnother,
-            Options { readers: Readers { tap: Some(tap), log: false }, ..Options::default() },
+            Options {
+                readers: Readers { tap: Some(tap), log: false },
+                interception: Interception::Possible,
+                ..Options::default()
+            },
         )
         .await?;
     let audit = Audit {
         engine: process.engine(),
-        listen: &args.listen,
-        upstream: &args.upstream,
+        dependency: match args.listen.as_deref().zip(args.upstream.as_deref()) {
+            Some((listen, upstream)) => Dependency::Behind { listen, upstream },
+            None => Dependency::Intercepted(args.intercept.as_deref().unwrap_or_default()),
+        },
         tls: args.tls,
         wait: args.wait,
         command: &args.command,

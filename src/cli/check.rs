@@ -25,12 +25,16 @@ pub fn check(args: Args) -> Exit {
     }
     let config = match (rule_files.is_empty(), text.is_empty()) {
         (true, false) => Config::default(),
-        (is_empty, _) => {
-            Config::load(&Inputs { paths: if is_empty { args.paths } else { rule_files }, flags: None }, &mut files)?
-        }
+        (is_empty, _) => Config::load(
+            &Inputs { paths: if is_empty { args.paths } else { rule_files }, ..Inputs::default() },
+            &mut files,
+        )?,
     };
     for proxy in &config.proxies {
-        text += &format!("{}: {} -> {}\n", proxy.name, proxy.listen, proxy.upstream);
+        text += &match &proxy.intercept {
+            Some(intercept) => format!("{}: intercepts {}\n", proxy.name, intercept.patterns),
+            None => format!("{}: {} -> {}\n", proxy.name, proxy.listen, proxy.upstream),
+        };
         text.extend(proxy.rules.iter().map(|rule| format!("  {}: {rule}\n", rule.name)));
         text.extend(
             proxy.toxics.iter().filter_map(|toxic| toxic.rule()).map(|rule| format!("  {}: {rule}\n", rule.name)),

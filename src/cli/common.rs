@@ -71,6 +71,7 @@ pub struct Process {
     pub admin: Rc<Admin>,
     admin_address: Option<SocketAddr>,
     metrics_address: Option<SocketAddr>,
+    pub gateway_address: Option<SocketAddr>,
     ports_file: Option<PathBuf>,
 }
 
@@ -102,7 +103,13 @@ impl Args {
         let admin_address = self.listen_for_admin(&admin, if_taken).await?;
         let metrics_address = listen(&admin, self.metrics, Access::MetricsOnly, "--metrics").await?;
         metrics_address.inspect(|bound| tracing::info!("metrics at http://{bound}/metrics"));
-        Ok(Process { admin, admin_address, metrics_address, ports_file: self.ports_file.clone() })
+        Ok(Process {
+            admin,
+            admin_address,
+            metrics_address,
+            gateway_address: None,
+            ports_file: self.ports_file.clone(),
+        })
     }
 
     async fn listen_for_admin(
@@ -157,17 +164,22 @@ impl Process {
             .into_iter()
             .flat_map(|address| ["TARPIT_ADMIN", PARENT].map(|name| (name.to_owned(), address.to_string())));
         let ca = self.engine().authority_file().map(|file| ("TARPIT_CA".to_owned(), file.display().to_string()));
-        Ok(self.engine().variables().into_iter().chain(admin).chain(ca).collect())
+        let gateway =
+            self.gateway_address.map(|address| ("TARPIT_GATEWAY".to_owned(), net::from_here(address).to_string()));
+        Ok(self.engine().variables().into_iter().chain(admin).chain(ca).chain(gateway).collect())
     }
 
     pub fn write_ports_file(&self) -> Result<(), String> {
         let Some(path) = &self.ports_file else { return Ok(()) };
         let proxies = self.engine().proxies();
         let proxies: serde_json::Map<_, _> =
-            proxies.iter().map(|proxy| (proxy.name.clone(), json!(proxy.address))).collect();
+            proxies.iter().filter_map(|proxy| Some((proxy.name.clone(), json!(proxy.address?)))).collect();
         let ca = self.engine().authority_file().map(|file| file.to_string_lossy());
-        let ports =
+        let mut ports =
             json!({ "admin": self.admin_address, "metrics": self.metrics_address, "proxies": proxies, "ca": ca });
+        if let Some(gateway) = self.gateway_address {
+            ports["gateway"] = json!(gateway);
+        }
         write_whole(path, format!("{ports:#}\n").as_bytes())
     }
 }

@@ -53,7 +53,14 @@ pub async fn run(plan: Plan, driver: &[OsString], options: Options) -> Exit {
     let interrupted = interruption()?;
     let process = options
         .common
-        .start(TakenAdminPort::PickAnother, control::Options { scratch_spools: true, ..Default::default() })
+        .start(
+            TakenAdminPort::PickAnother,
+            control::Options {
+                scratch_spools: true,
+                interception: control::Interception::Possible,
+                ..Default::default()
+            },
+        )
         .await?;
     let display = Display::start(&plan, process.admin_address(), !driver.is_empty());
     let runner = Runner {

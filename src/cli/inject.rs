@@ -41,5 +41,8 @@ pub async fn inject(args: Args) -> Exit {
     };
     let off = if armed.armed { "" } else { "is off now, by its own time keys, and " };
     print(&format!("Armed `{}` on {}: {}. It {off}{ends}.\n", armed.name, args.proxy, armed.description))?;
+    if armed.skipped {
+        print("It is skipped, since it makes no sense for the protocol that this destination has spoken so far.\n")?;
+    }
     Ok(0)
 }

@@ -7,6 +7,7 @@ mod common;
 mod demo;
 mod experiment;
 mod inject;
+mod interception;
 mod logging;
 mod output;
 mod progress;

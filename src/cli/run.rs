@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::interception::{self, start_command};
 use rustix::process::Signal;
 use tokio::signal::unix;
 use tokio::signal::unix::{SignalKind, signal};
@@ -23,25 +24,26 @@ const SETTLING_TIME: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  tarpit run --listen 8081 --upstream localhost:8080 --rule 'delay: 200ms, chance: 10%'"
+    group = clap::ArgGroup::new("flagged").multiple(true),
+    after_help = "Examples:\n  tarpit run --intercept all -- ./start.sh\n  tarpit run --listen 8081 --upstream localhost:8080 --rule 'delay: 200ms, chance: 10%'"
 )]
 pub struct Args {
     /// Rule files or folders of them, or a Toxiproxy config file. Without any, proxies are made through the API
     #[arg(value_name = "FILE|DIR")]
     paths: Vec<PathBuf>,
     /// Without a file: where a proxy named `default` listens; a bare port means loopback
-    #[arg(long, value_name = "ADDR", requires = "upstream")]
+    #[arg(long, value_name = "ADDR", requires = "upstream", group = "flagged")]
     listen: Option<String>,
     /// Where it forwards to: HOST:PORT, or a URL with http, https, h2c, tcp or tls
     #[arg(long, value_name = "URL", requires = "listen")]
     upstream: Option<String>,
-    /// One of its rules, as a file would have it; may be repeated
-    #[arg(long = "rule", value_name = "RULE", requires = "listen")]
+    /// A rule for that proxy and for each intercepted destination, as a file would have it; may be repeated
+    #[arg(long = "rule", value_name = "RULE", requires = "flagged")]
     rules: Vec<String>,
-    /// One of its guards, outermost first; may be repeated
-    #[arg(long = "guard", value_name = "GUARD", requires = "listen")]
+    /// A guard for them, outermost first; may be repeated
+    #[arg(long = "guard", value_name = "GUARD", requires = "flagged")]
     guards: Vec<String>,
-    /// Exit with status 1 if a rule never fired
+    /// Exit with status 1 if a rule never fired, or a pattern never matched
     #[arg(long)]
     require_fired: bool,
     /// How long open connections get to finish after SIGTERM
@@ -51,42 +53,43 @@ pub struct Args {
     #[arg(last = true)]
     command: Vec<OsString>,
     #[command(flatten)]
+    interception: interception::Args,
+    #[command(flatten)]
     common: common::Args,
 }
 
 pub async fn run(args: Args) -> Exit {
     let _log = args.common.logging.start(LevelFilter::INFO);
+    let intercept = args.interception.flags(!args.paths.is_empty(), &args.rules, &args.guards)?;
     let flags = args.listen.zip(args.upstream).map(|(listen, upstream)| ProxyFlags {
         listen,
         upstream,
         rules: args.rules,
         guards: args.guards,
     });
-    let mut watcher = Watcher::new(Inputs { paths: args.paths, flags });
+    let mut watcher = Watcher::new(Inputs { paths: args.paths, flags, intercept });
     let config = watcher.load()?;
     let (mut stops, hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
     let options = Options {
         forgets_old_failures: args.command.is_empty(),
         remembers_rules: args.require_fired,
+        interception: args.interception.at_start(!args.command.is_empty()),
         ..Options::default()
     };
-    let process = args.common.start(TakenAdminPort::Fail, options).await?;
-    if config.proxies.is_empty() && process.admin_address().is_none() {
+    let mut process = args.common.start(TakenAdminPort::Fail, options).await?;
+    let is_empty = config.proxies.is_empty() && config.template.is_none();
+    if is_empty && process.admin_address().is_none() {
         return Err("there is nothing to run: give a rule file, --listen and --upstream, or an admin address".into());
     }
-    if config.proxies.is_empty() {
+    if is_empty {
         tracing::info!("no proxy yet: give a rule file or --listen and --upstream, or create one through the API");
     }
     process.engine().apply(config).await?;
+    args.interception.open_gateways(&mut process)?;
     let variables = process.announce()?;
     tracing::info!("ready");
 
-    let mut child = match args.command.split_first() {
-        Some((program, arguments)) => {
-            Some(Child::start(Child::command(program).args(arguments).envs(variables)).await?)
-        }
-        None => None,
-    };
+    let mut child = start_command(&process, &args.command, variables).await?;
     let (status, stop) = tokio::select! {
         error = follow_files(watcher, hangups, &process) => return Err(error.into()),
         status = wait_for(&mut child) => (status?, None),
@@ -102,7 +105,7 @@ pub async fn run(args: Args) -> Exit {
                 child.stop(Signal::TERM, args.drain).await?;
             }
             // The faults stay, since lifting them could forward requests whose callers have just left.
-            process.engine().wait_for_connections(SETTLING_TIME).await;
+            process.engine().wait_while_traffic_moves(SETTLING_TIME, args.drain).await;
             process.engine().close_spools(SETTLING_TIME).await;
             status
         }
@@ -115,19 +118,25 @@ pub async fn run(args: Args) -> Exit {
     if child.is_some() || args.require_fired {
         print(&(report::summary(&summaries) + &report::findings("Findings", &findings_of(process.engine()))))?;
     }
-    let missed = if args.require_fired { missed_faults(process.engine()) } else { String::new() };
-    print(&missed)?;
-    Ok(if status == 0 && !missed.is_empty() { EXPECTATION_FAILED } else { status })
+    let mut missed = process.engine().misses();
+    if args.require_fired {
+        missed.extend(missed_faults(process.engine()).await);
+    } else if child.is_none() {
+        missed.clear();
+    }
+    let verdict = if args.require_fired { "FAILED" } else { "Warning" };
+    print(&missed.iter().map(|miss| format!("{verdict}: {miss}\n")).collect::<String>())?;
+    Ok(if status == 0 && args.require_fired && !missed.is_empty() { EXPECTATION_FAILED } else { status })
 }
 
 /// A line for each rule that never fired. A run without any rule has missed its fault too.
-fn missed_faults(engine: &Engine) -> String {
-    let rules = engine.fired_rules();
+async fn missed_faults(engine: &Engine) -> Vec<String> {
+    let rules = engine.fired_rules().await;
     let silent = rules.iter().filter(|(_, has_fired)| !**has_fired);
     match rules.is_empty() {
-        true => "FAILED: no rule fired, because none was armed or asked for\n".into(),
+        true => vec!["no rule fired, because none was armed or asked for".into()],
         false => silent
-            .map(|([proxy, rule, _], _)| format!("FAILED: the rule `{rule}` of the proxy `{proxy}` never fired\n"))
+            .map(|([proxy, rule, _], _)| format!("the rule `{rule}` of the proxy `{proxy}` never fired"))
             .collect(),
     }
 }

@@ -41,8 +41,9 @@ pub async fn status(args: Args) -> Exit {
         let text = if args.json {
             format!("{answer}\n")
         } else {
-            let Overview { proxies, findings } = serde_json::from_value(answer)?;
-            tables(&proxies) + &report::findings("Findings", &findings)
+            let Overview { proxies, findings, misses } = serde_json::from_value(answer)?;
+            let misses: String = misses.iter().map(|miss| format!("So far, {miss}.\n")).collect();
+            tables(&proxies) + &misses + &report::findings("Findings", &findings)
         };
         if !print_if_read(&format!("{between}{text}"))? || !args.watch {
             return Ok(0);
@@ -57,28 +58,42 @@ fn tables(proxies: &[ProxyStatus]) -> String {
     let mut rules = header(&["proxy", "rule", "fault", "source", "state", "matched", "fired", "active"]);
     let mut guards = header(&["proxy", "guard", "setting", "actions"]);
     for proxy in proxies {
-        let listen = format!("{}{}", proxy.listen, if proxy.listening { "" } else { " (disabled)" });
+        let listen = proxy.listen.map_or("intercepted".into(), |address| address.to_string());
+        let listen = listen + if proxy.listening { "" } else { " (disabled)" };
+        let upstream = proxy.intercept.as_ref().map_or(&proxy.upstream, |intercept| &intercept.patterns);
         let oldest = if proxy.in_flight > 0 { format!("{:.1}s", proxy.oldest_in_flight_seconds) } else { "-".into() };
         let counts = [proxy.connections_open as u64, proxy.requests.values().sum(), proxy.in_flight]
             .map(|count| count.to_string());
-        traffic.push([&[proxy.name.clone(), listen, proxy.upstream.clone()][..], &counts, &[oldest]].concat());
+        traffic.push([&[proxy.name.clone(), listen, upstream.clone()][..], &counts, &[oldest]].concat());
         for rule in &proxy.rules {
             let left = rule
                 .expires_in_seconds
                 .map(|seconds| format!(", {} left", Time(Duration::from_secs(seconds.ceil() as u64))));
-            let state = format!("{}{}", if rule.armed { "armed" } else { "off" }, left.unwrap_or_default());
+            let state = if rule.skipped {
+                report::skipped(proxy)
+            } else if rule.armed {
+                "armed".into()
+            } else {
+                "off".into()
+            };
+            let state = state + &left.unwrap_or_default();
             let words = [&proxy.name, &rule.name, &rule.description, &rule.source, &state].map(String::clone);
             rules.push([&words[..], &[rule.matched, rule.fired, rule.active].map(|count| count.to_string())].concat());
         }
         guards.extend(proxy.guards.iter().map(|guard| {
-            vec![proxy.name.clone(), guard.name.clone(), guard.description.clone(), guard.actions.to_string()]
+            vec![
+                proxy.name.clone(),
+                guard.name.clone(),
+                report::noting_skip(&guard.description, guard.skipped, proxy),
+                guard.actions.to_string(),
+            ]
         }));
     }
     let or_else = |rows: &[Vec<String>], text_columns, nothing: &str| {
         if rows.len() > 1 { table(rows, text_columns) } else { nothing.to_owned() }
     };
     let parts = [
-        or_else(&traffic, 3, "No proxy is running.\n"),
+        or_else(&traffic, 3, "No proxy is running.\n") + &report::calls(proxies),
         or_else(&rules, 5, "No rule is armed.\n"),
         or_else(&guards, 3, ""),
     ];

@@ -50,7 +50,7 @@ impl Args {
             endpoint.host = "localhost".into();
         }
         let tls = (scheme == Scheme::Https)
-            .then(|| UpstreamTls::new(&endpoint.host, Trust::System, None, &[]))
+            .then(|| UpstreamTls::new(Some(&endpoint.host), Trust::System, None, &[]))
             .transpose()?;
         let address = endpoint.to_string();
         Ok(ApiClient {

@@ -13,7 +13,7 @@ pub type ServerTls = Option<Arc<rustls::ServerConfig>>;
 
 pub struct Certificates {
     folder: Option<PathBuf>,
-    authority: OnceLock<Authority>,
+    authority: OnceLock<(Authority, PathBuf)>,
 }
 
 impl Certificates {
@@ -22,7 +22,7 @@ impl Certificates {
     }
 
     pub fn authority_file(&self) -> Option<&Path> {
-        self.authority.get().map(|authority| &*authority.certificate)
+        self.authority.get().map(|(_, file)| &**file)
     }
 
     pub fn for_listener(&self, proxy: &ProxyConfig) -> Result<ServerTls, String> {
@@ -35,14 +35,14 @@ impl Certificates {
     }
 
     fn issue(&self, names: &BTreeSet<String>) -> Result<Identity, Box<dyn Error>> {
-        if let Some(authority) = self.authority.get() {
+        if let Some((authority, _)) = self.authority.get() {
             return authority.issue(names.iter().cloned().collect());
         }
         let folder = self.folder.as_ref().ok_or("there is no home folder: set --state-dir")?;
         let opened =
             Authority::open(folder).map_err(|error| format!("{}: {error}; see --state-dir", folder.display()))?;
-        let file = opened.certificate.display();
+        let file = opened.1.display();
         tracing::info!(ca = %file, "to trust `tls: auto`, give callers this CA, as in `curl --cacert {file}`");
-        self.authority.get_or_init(|| opened).issue(names.iter().cloned().collect())
+        self.authority.get_or_init(|| opened).0.issue(names.iter().cloned().collect())
     }
 }

@@ -75,6 +75,15 @@ impl Engine {
     pub async fn set_listening(&self, name: &str, listens: bool, source: &str) -> Result<(), ControlError> {
         let mut state = self.lock_for_change().await?;
         let running = state.running(name)?;
+        if running.selection.is_some() {
+            running.is_enabled = listens;
+            let destination = running.destination.clone();
+            self.publish(&state);
+            if !listens {
+                self.cut_connections(&destination).await;
+            }
+            return Ok(());
+        }
         match (listens, &running.listener) {
             (true, None) => running.listen_again(self).await.map_err(ControlError::CannotListen)?,
             (false, Some(_)) => self.stop_listening(running).await,
@@ -169,6 +178,9 @@ impl Engine {
         let mut state = self.lock_for_change().await?;
         if let Some((running, rule)) = proxy.map(|proxy| state.running(proxy)).transpose()?.zip(rule) {
             running.destination.snapshot().rules.named(rule).map_err(ControlError::NotFound)?;
+        }
+        if let Some(template) = state.template.as_mut().filter(|_| proxy.is_none()) {
+            template.config.rules.clear();
         }
         let mut lifted = Vec::new();
         for (name, running) in state.by_name.iter_mut().filter(|(name, _)| proxy.is_none_or(|proxy| proxy == *name)) {

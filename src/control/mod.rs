@@ -3,6 +3,7 @@
 mod certificates;
 mod changes;
 mod error;
+mod interception;
 mod lease;
 mod listeners;
 mod running;
@@ -21,11 +22,13 @@ use arc_swap::ArcSwap;
 use certificates::Certificates;
 pub use changes::OpenConnections;
 pub use error::ControlError;
+pub use interception::Interception;
 pub use lease::{Leaseholder, Terms};
 use running::Running;
 pub use status::{GuardStatus, ProxyStatus, Readings, RuleStatus};
 use tokio::sync::{Mutex, watch};
 
+use crate::intercept::{Commands, Interceptor};
 use crate::metrics::{InForce, Metrics};
 use crate::net::Instant;
 use crate::relay::downstream::Notice;
@@ -51,13 +54,14 @@ pub struct Options {
     pub scratch_spools: bool,
     /// Where `tls: auto` keeps its authority.
     pub state_folder: Option<PathBuf>,
+    pub interception: Interception,
 }
 
-/// A listener with one fixed destination, as readers see it.
+/// A destination with the listener that leads to it, as readers see them.
 #[derive(Clone)]
 pub struct Proxy {
-    /// As bound, so never port 0.
-    pub address: SocketAddr,
+    /// As bound, so never port 0. A proxy that intercepts has none.
+    pub address: Option<SocketAddr>,
     destination: Arc<Destination>,
 }
 
@@ -76,6 +80,9 @@ pub struct Engine {
     options: Options,
     workers: Arc<Workers>,
     certificates: Certificates,
+    interceptor: Arc<Interceptor>,
+    commands: Commands,
+    interception: parking_lot::Mutex<Interception>,
     pub stores: Spools,
     /// Locked for the whole of a change.
     state: Mutex<State>,
@@ -91,6 +98,7 @@ pub struct Engine {
 struct State {
     by_name: BTreeMap<String, Running>,
     seed: Option<u64>,
+    template: Option<interception::Template>,
     is_stopping: bool,
 }
 
@@ -98,8 +106,13 @@ impl Engine {
     /// A task on the calling thread's runtime expires leases.
     pub fn start(options: Options) -> Result<Arc<Engine>, Box<dyn Error + Send + Sync>> {
         let metrics = Arc::new(Metrics::new(options.threads)?);
+        let workers = Arc::new(Workers::start("worker", options.threads, Some(metrics.timer_lateness()))?);
+        let (interceptor, requests) = Interceptor::new(workers.clone(), options.threads)?;
         let engine = Arc::new(Engine {
-            workers: Arc::new(Workers::start("worker", options.threads, Some(metrics.timer_lateness()))?),
+            workers,
+            commands: Commands::new(&interceptor),
+            interceptor,
+            interception: options.interception.into(),
             stores: Spools::new(&metrics, options.scratch_spools)?,
             metrics,
             instance: rand::random(),
@@ -112,6 +125,8 @@ impl Engine {
             next_expiry: watch::Sender::default(),
         });
         tokio::task::spawn_local(changes::end_leases(Arc::downgrade(&engine), engine.next_expiry.subscribe()));
+        tokio::task::spawn_local(interception::make_proxies(Arc::downgrade(&engine), requests));
+        tokio::task::spawn_local(interception::refresh_names(Arc::downgrade(&engine)));
         Ok(engine)
     }
 
@@ -127,12 +142,16 @@ impl Engine {
             .map_err(|_| ControlError::no_proxy(name, proxies.iter().map(|proxy| proxy.name.as_str())))
     }
 
-    /// `TARPIT_PROXY_<NAME>` for each proxy: how a program that tarpit starts can find one on port 0.
+    /// `TARPIT_PROXY_<NAME>` for each proxy, by which a program that tarpit starts can find one on port 0, and what makes
+    /// that program trust the CA of this run.
     pub fn variables(&self) -> Vec<(String, String)> {
         let variable = |name: &str| {
             format!("TARPIT_PROXY_{}", name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
         };
-        self.proxies().iter().map(|proxy| (variable(&proxy.name), proxy.address.to_string())).collect()
+        let (proxies, trust) =
+            (self.proxies(), self.interceptor.authority().map(|authority| authority.files.variables()));
+        let addresses = proxies.iter().filter_map(|proxy| Some((variable(&proxy.name), proxy.address?.to_string())));
+        addresses.chain(trust.into_iter().flatten()).collect()
     }
 
     /// The seed from the options, or else from the files, or else the random instance number.
@@ -142,7 +161,7 @@ impl Engine {
 
     /// The certificate to trust, once `tls: auto` has been used.
     pub fn authority_file(&self) -> Option<&Path> {
-        self.certificates.authority_file()
+        self.certificates.authority_file().or_else(|| Some(&self.interceptor.authority()?.files.authority))
     }
 
     pub fn scrape(&self) -> prometheus::Result<String> {
@@ -174,12 +193,21 @@ impl Engine {
     pub async fn apply(&self, config: Config) -> Result<(), ControlError> {
         let mut state = self.lock_for_change().await?;
         let (seed, began) = (self.seed(config.seed), Instant::now());
-        let configured = state.by_name.iter().filter(|(_, running)| &*running.source == CONFIGURATION);
-        let replaced = configured.map(|(name, _)| name.clone()).collect();
+        config.template.iter().try_for_each(|template| self.prepare_interception(template))?;
+        let stays = |running: &Running| {
+            &*running.source != CONFIGURATION || (running.is_from_template && config.template.is_some())
+        };
+        let replaced =
+            state.by_name.iter().filter(|(_, running)| !stays(running)).map(|(name, _)| name.clone()).collect();
+        let template =
+            config.template.and_then(|wanted| state.template.take().or_else(|| interception::Template::new(wanted)));
+        state.template = template;
         self.replace(&mut state, replaced, config.proxies, seed, CONFIGURATION).await?;
         if state.seed.replace(seed) != Some(seed) {
             tracing::info!(seed, "repeat this run's random choices with --seed {seed}");
         }
+        self.interceptor.look_up_patterns(false).await;
+        self.make_named_destinations(&mut state).await?;
         self.metrics.set_config_hash(&config.hash);
         self.note_trial(state.by_name.values().any(|running| running.has_armed_since(began)));
         Ok(())
@@ -201,9 +229,22 @@ impl Engine {
         self.close_spools(deadline - Instant::now()).await;
     }
 
+    /// For after a command has ended. Its last bytes may still be on their way, for up to `timeout`.
+    pub async fn wait_while_traffic_moves(&self, quiet: Duration, timeout: Duration) {
+        let traffic = || self.proxies().iter().map(|proxy| proxy.meter.request_bytes.get()).sum::<u64>();
+        let (deadline, mut before) = (Instant::now() + timeout, None);
+        while before.replace(traffic()) != before && Instant::now() < deadline {
+            self.wait_for_connections(quiet).await;
+        }
+    }
+
     pub async fn wait_for_connections(&self, timeout: Duration) {
         let deadline = Instant::now() + timeout;
-        while self.proxies().iter().any(|proxy| proxy.meter.connections.get() > 0) && Instant::now() < deadline {
+        let is_any_open = || {
+            self.interceptor.has_open_connections()
+                || self.proxies().iter().any(|proxy| proxy.meter.connections.get() > 0)
+        };
+        while is_any_open() && Instant::now() < deadline {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     }
@@ -224,6 +265,7 @@ impl Engine {
         replaced.extend(wanted.iter().map(|proxy| proxy.name.clone()));
         for config in &wanted {
             state.by_name.get(&config.name).map(|running| running.check_room_for(config)).transpose()?;
+            self.prepare_interception(config)?;
         }
         let tls: Vec<_> = wanted
             .iter()
@@ -243,7 +285,7 @@ impl Engine {
             .collect();
 
         let mut before: BTreeMap<_, _> = state.by_name.extract_if(.., |name, _| replaced.contains(name)).collect();
-        for ((config, tls), listener) in wanted.into_iter().zip(tls).zip(listeners) {
+        for (order, ((config, tls), listener)) in wanted.into_iter().zip(tls).zip(listeners).enumerate() {
             // Open connections cannot change their protocol, so that makes a new proxy.
             let stays = before
                 .get(&config.name)
@@ -251,6 +293,7 @@ impl Engine {
             let old = stays.then(|| before.remove(&config.name)).flatten();
             let mut running = old.unwrap_or_else(|| Running::new(&config, self, source));
             before.get_mut(&config.name).into_iter().for_each(|old| running.inherit_file(old, source));
+            running.order = if source == CONFIGURATION { order } else { running.order };
             running.configure(config, tls, listener, seed, self, source).await;
             state.by_name.insert(running.destination.name.clone(), running);
         }
@@ -268,16 +311,26 @@ impl Engine {
 
     fn publish(&self, state: &State) {
         let published =
-            |running: &Running| Proxy { address: running.frontend.address, destination: running.destination.clone() };
+            |running: &Running| Proxy { address: running.address(), destination: running.destination.clone() };
+        self.interceptor.table.store(Arc::new(state.table()));
         self.proxies.store(Arc::new(state.by_name.values().map(published).collect()));
     }
 
     /// Whether each rule ever armed has fired, by proxy, name and description. Needs [`Options::remembers_rules`].
-    pub fn fired_rules(&self) -> BTreeMap<[String; 3], bool> {
+    /// A rule of `--intercept` counts once for all of its destinations.
+    pub async fn fired_rules(&self) -> BTreeMap<[String; 3], bool> {
         for proxy in self.proxies().iter() {
             proxy.snapshot().rules.all().iter().for_each(|armed| self.note_fired(&proxy.name, armed));
         }
-        self.has_fired.lock().clone()
+        let mut fired = self.has_fired.lock().clone();
+        if let Some(template) = &self.state.lock().await.template {
+            for [rule, description] in &template.rules {
+                let key = |proxy: &String| [proxy.clone(), rule.clone(), description.clone()];
+                let each: Vec<_> = template.made.iter().filter_map(|proxy| fired.remove(&key(proxy))).collect();
+                fired.insert(key(&template.config.name), each.contains(&true));
+            }
+        }
+        fired
     }
 
     fn note_fired(&self, proxy: &str, armed: &Armed) {

@@ -10,6 +10,7 @@ use super::certificates::ServerTls;
 use super::lease::{Lease, Leaseholder, Terms, check_counts};
 use super::{ControlError, Engine};
 use crate::guard::ActiveGuard;
+use crate::intercept::Selection;
 use crate::net;
 use crate::net::{BindError, Instant};
 use crate::protocol::SpoolTransport;
@@ -17,6 +18,7 @@ use crate::proxy::{Listener, bind};
 use crate::relay::downstream::{Notice, set_outage};
 use crate::relay::{Destination, Frontend, Routes, Snapshot, Upstream, downstream};
 use crate::rule::{Armed, RuleSet};
+use crate::spec::Rule;
 use crate::spec::{Outage, Protocol, ProxyConfig, Step, Toxic};
 use crate::spool::Spool;
 
@@ -29,6 +31,16 @@ pub struct Running {
     /// `None` while it does not listen.
     pub listener: Option<Arc<Listener>>,
     pub listen_as_written: Option<String>,
+    /// Set if it intercepts.
+    pub selection: Option<Arc<Selection>>,
+    /// Its place among the proxies that intercept.
+    pub order: usize,
+    /// Whether `--intercept` has made it.
+    pub is_from_template: bool,
+    /// Whether it takes the connections that it intercepts.
+    pub is_enabled: bool,
+    /// Without a listener, this begins and ends its outages.
+    outage_timer: Option<DropGuard>,
     /// The configured rules. A leased rule of the same name overrides one.
     pub own_rules: Vec<Arc<Armed>>,
     /// The settings in its file, without the rules.
@@ -59,6 +71,11 @@ impl Running {
             listen: config.listen,
             listener,
             listen_as_written: config.listen_as_written.clone(),
+            selection: None,
+            order: usize::MAX,
+            is_from_template: false,
+            is_enabled: true,
+            outage_timer: None,
             file: None,
             set_aside: Vec::new(),
             restores_file: false,
@@ -69,6 +86,18 @@ impl Running {
             leases,
             deliveries,
         }
+    }
+
+    /// The rules of `config` are to count their time from `since`.
+    pub fn from_template(config: &ProxyConfig, since: Instant, seed: u64, engine: &Engine) -> Running {
+        let arm =
+            |rule: &Rule| Arc::new(Armed::new(rule.clone(), &config.name, seed, &engine.metrics).backdated(since));
+        let set_aside = config.rules.iter().map(arm).collect();
+        Running { set_aside, is_from_template: true, ..Running::new(config, engine, super::CONFIGURATION) }
+    }
+
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.selection.is_none().then_some(self.frontend.address)
     }
 
     pub async fn configure(
@@ -83,7 +112,14 @@ impl Running {
         let (name, before) = (&config.name.clone(), self.destination.snapshot());
         let is_new_listener = listener.as_ref().map(Arc::as_ptr) != self.listener.as_ref().map(Arc::as_ptr);
         let address = listener.as_ref().map_or(config.listen, |listener| listener.address);
-        if is_new_listener || before.upstream.config != config.upstream {
+        let selection = config.intercept.clone().map(|intercept| Selection::new(intercept, self.selection.as_deref()));
+        let old = std::mem::replace(&mut self.selection, selection);
+        if let Some(intercept) = &config.intercept {
+            if old.is_none_or(|old| old.settings.patterns != intercept.patterns) {
+                let what = if self.is_from_template { name.clone() } else { intercept.patterns.to_string() };
+                tracing::info!(proxy = name, source, "intercepting {what}");
+            }
+        } else if is_new_listener || before.upstream.config != config.upstream {
             let (state, over) = (
                 if listener.is_some() { "listening" } else { "not listening" },
                 if tls.is_some() { " with TLS" } else { "" },
@@ -117,7 +153,8 @@ impl Running {
         let routes = Arc::new(Routes::new(name, before.protocol(), config.routes, &engine.metrics));
         let spools = engine.stores.of_proxy(name, &self.own_guards, &upstream.config);
         self.deliveries.retain(|_| Arc::ptr_eq(&before.upstream, &upstream));
-        let snapshot = Snapshot { spools, upstream, routes, ..Snapshot::clone(&before) };
+        let snapshot =
+            Snapshot { spools, upstream, routes, is_intercepted: self.selection.is_some(), ..Snapshot::clone(&before) };
         self.put_in_force(snapshot, is_new_frontend, engine, source).await;
         self.start_deliveries(engine);
     }
@@ -267,11 +304,14 @@ impl Running {
         {
             listener.serve(self.frontend.clone(), self.destination.clone()).await;
         }
-        if self.listener.is_none() && lifted.iter().any(is_outage) {
+        self.outage_timer = None;
+        if self.selection.is_some() {
+            self.outage_timer = Some(downstream::time_outages(workers, &self.destination).await);
+        } else if self.listener.is_none() && lifted.iter().any(is_outage) {
             set_outage(workers, &self.destination, None).await;
         }
         // Open TCP connections draw for a rule as it is armed, ahead of any that come later.
-        if !armed.is_empty() && self.destination.snapshot().protocol() == Protocol::Tcp {
+        if !armed.is_empty() && self.destination.snapshot().protocol() != Protocol::Http {
             downstream::notify(workers, &self.destination, Notice::NewRules).await;
         }
         let proxy = &self.destination.name;

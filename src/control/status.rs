@@ -20,7 +20,10 @@ use crate::spec::yaml::hide_secrets;
 #[derive(Serialize, Deserialize)]
 pub struct ProxyStatus {
     pub name: String,
-    pub listen: SocketAddr,
+    /// `None` if it intercepts.
+    pub listen: Option<SocketAddr>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub intercept: Option<InterceptStatus>,
     pub upstream: String,
     pub listening: bool,
     pub source: String,
@@ -47,6 +50,15 @@ pub struct ProxyStatus {
     pub listen_as_written: Option<String>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct InterceptStatus {
+    pub patterns: String,
+    /// Those that its connections have spoken.
+    pub protocols: Vec<String>,
+    /// The number of connections, by caller.
+    pub callers: BTreeMap<String, u64>,
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Sum {
     count: u64,
@@ -63,6 +75,9 @@ pub struct RuleStatus {
     pub source: String,
     /// False outside the times that its time keys allow.
     pub armed: bool,
+    /// It makes no sense for the protocol that the intercepted destination speaks.
+    #[serde(default)]
+    pub skipped: bool,
     pub matched: u64,
     pub fired: u64,
     pub active: u64,
@@ -74,6 +89,8 @@ pub struct GuardStatus {
     pub name: String,
     pub description: String,
     pub actions: u64,
+    #[serde(default)]
+    pub skipped: bool,
 }
 
 /// For a client that steers many sidecars and adds them up. The counters count from the start of the process.
@@ -93,8 +110,8 @@ pub struct Readings {
 
 impl RuleStatus {
     /// The keys that a status adds to the rule's own.
-    pub const READ_ONLY: [&str; 7] =
-        ["description", "source", "armed", "matched", "fired", "active", "expires_in_seconds"];
+    pub const READ_ONLY: [&str; 8] =
+        ["description", "skipped", "source", "armed", "matched", "fired", "active", "expires_in_seconds"];
 
     fn of(armed: &Armed, lease: Option<&Lease>, running: &Running) -> RuleStatus {
         let (state, now) = (&armed.state, Instant::now());
@@ -110,6 +127,7 @@ impl RuleStatus {
             description: armed.rule.to_string(),
             source: lease.map_or(&running.source, |lease| &lease.source).to_string(),
             armed: armed.is_open(now),
+            skipped: running.destination.usage.lock().skips(armed.rule.protocols),
             matched: armed.matched(),
             fired: state.fired(),
             active: state.active(),
@@ -150,14 +168,21 @@ impl Engine {
             name: guard.spec.name.to_string(),
             description: guard.spec.to_string(),
             actions: guard.meter.total(),
+            skipped: proxy.usage.lock().skips(guard.spec.protocols),
         });
         let mut toxics: Vec<_> = running.leases.iter().filter_map(|lease| lease.toxic.clone()).collect();
         toxics.sort_by_key(|toxic| !toxic.is_upstream());
+        let intercept = running.selection.as_ref().map(|selection| {
+            let (usage, patterns) = (proxy.usage.lock(), &selection.settings.patterns);
+            let patterns = if running.is_from_template { proxy.name.clone() } else { patterns.to_string() };
+            InterceptStatus { patterns, protocols: usage.labels(), callers: usage.callers() }
+        });
         ProxyStatus {
             name: proxy.name.clone(),
-            listen: running.frontend.address,
+            listen: running.address(),
+            intercept,
             upstream: snapshot.upstream().to_string(),
-            listening: running.listener.is_some(),
+            listening: running.listener.is_some() || (running.selection.is_some() && running.is_enabled),
             source: running.source.to_string(),
             connections_open: proxy.meter.connections.get(),
             in_flight: totals.in_flight,

@@ -24,7 +24,7 @@ mod variant;
 mod verdict;
 mod watch;
 
-pub use audit::Audit;
+pub use audit::{Audit, Dependency};
 pub use phase_runner::Progress;
 pub use plan::Plan;
 pub use runner::Runner;

@@ -95,7 +95,7 @@ impl<'a> PhaseRunner<'a> {
             }
             self.enter(index, config).await?;
             if let Some(mut command) = command.take() {
-                *driver = Some(Child::start_group(&mut command).await?);
+                *driver = Some(Child::start(Child::in_own_group(&mut command)).await?);
             }
             let (mut next, end) = (self.bounds[index], self.bounds[index + 1]);
             while next < end {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::target::{Addresses, Known, Target};
+use crate::control::Engine;
 use crate::net::{Child, Dialer, Endpoint, Instant};
 use crate::spec::yaml::{ConfigError, Node};
 use crate::spec::{Files, Scheme, read_name, read_url};
@@ -65,7 +66,7 @@ impl Process {
     }
 
     /// Resolves once the program is ready. Its output goes to stderr, since stdout is for results.
-    pub async fn start(&self, variables: &[(String, String)]) -> Result<Child, String> {
+    pub async fn start(&self, engine: &Engine, variables: &[(String, String)]) -> Result<Child, String> {
         let blame = |what: &str| format!("the process `{}` {what}", self.name);
         if self.ready.is_some() && self.probe().await.is_ok() {
             return Err(blame("has not been started, but something answers at its `ready` address: stop that first"));
@@ -77,7 +78,10 @@ impl Process {
             .envs(variables.iter().chain(&self.env).cloned())
             .current_dir(&self.folder)
             .stdout(stderr);
-        let mut child = Child::start_group(&mut command).await.map_err(|error| blame(&format!("failed: {error}")))?;
+        let mut child = engine
+            .start_program(Child::in_own_group(&mut command))
+            .await
+            .map_err(|error| blame(&format!("failed: {error}")))?;
         let deadline = Instant::now() + self.ready_within;
         while let Err(cause) = self.probe().await {
             if let Some(status) = child.ended_within(PROBE_INTERVAL).await {

@@ -77,6 +77,9 @@ impl Runner<'_> {
                     "tarpit ran out of descriptors, which is a fault that no rule asked for: raise `ulimit -n`",
                 );
             }
+            if ran.is_ok() {
+                self.engine.misses().iter().for_each(|miss| results.invalid(&variant.name, miss));
+            }
             for (name, child) in &mut started.processes {
                 if let Some(status @ 1..) = child.ended_within(Duration::ZERO).await {
                     results
@@ -106,12 +109,13 @@ impl Runner<'_> {
         self.engine.apply(at_rest).await?;
         let variables = (self.on_listening)()?;
         let addresses: Addresses =
-            self.engine.proxies().iter().map(|proxy| (proxy.name.clone(), proxy.address)).collect();
+            self.engine.proxies().iter().filter_map(|proxy| Some((proxy.name.clone(), proxy.address?))).collect();
         let services = self.start_services(scenario, ports, &addresses, results.seed, started).await?;
         for process in &scenario.processes {
-            started
-                .processes
-                .push((process.name.clone(), unless(interrupted.as_mut(), process.start(&variables)).await?));
+            started.processes.push((
+                process.name.clone(),
+                unless(interrupted.as_mut(), process.start(self.engine, &variables)).await?,
+            ));
         }
         let fleets = scenario.remotes.iter().enumerate().map(async |(index, remote)| {
             let orders: Vec<_> = scenario.phases.iter().map(|phase| &phase.orders[index]).collect();
@@ -208,7 +212,7 @@ fn configure(scenario: &mut Scenario, seed: u64) -> Result<(Vec<Port>, Config, V
             .rev()
             .zip(ports.iter().rev())
             .for_each(|(proxy, port)| proxy.upstream.endpoint.port = port.address().port());
-        Config { seed: Some(seed), proxies: std::mem::take(proxies), hash: "experiment".into() }
+        Config { seed: Some(seed), proxies: std::mem::take(proxies), template: None, hash: "experiment".into() }
     };
     let (at_rest, phases) =
         (config(&mut scenario.at_rest), scenario.phases.iter_mut().map(|phase| config(&mut phase.proxies)).collect());

@@ -74,6 +74,15 @@ impl Scenario {
         let loads: Vec<_> = loads.collect::<Result<_, _>>()?;
         let processes = section("processes")?.iter().map(|(name, process)| Process::read(name, process, files));
         let processes = processes.collect::<Result<_, _>>()?;
+        if let Some(patterns) = proxies
+            .iter()
+            .find_map(|(_, proxy)| proxy.get("intercept"))
+            .filter(|_| section("processes").is_ok_and(<[_]>::is_empty))
+        {
+            return Err(patterns.error(
+                "in an experiment, only the connections of `processes` are intercepted: start the program there",
+            ));
+        }
         let watches = section("watch")?.iter().map(|(name, watch)| Watch::read(name, watch, files));
         let watches: Vec<_> = watches.collect::<Result<_, _>>()?;
 

@@ -41,7 +41,11 @@ pub struct Known {
 impl Known {
     pub fn new(proxies: &[ProxyConfig], services: &[(Node, Node)]) -> Result<Known, ConfigError> {
         let mut known = Known {
-            proxies: proxies.iter().map(|proxy| (proxy.name.clone(), proxy.tls.is_some())).collect(),
+            proxies: proxies
+                .iter()
+                .filter(|proxy| proxy.intercept.is_none())
+                .map(|proxy| (proxy.name.clone(), proxy.tls.is_some()))
+                .collect(),
             services: Vec::new(),
         };
         for (name, service) in services {
@@ -92,8 +96,10 @@ impl Target {
             }
             (false, None, _) => None,
             // The target is tarpit's own listener, so its certificate needs no check.
-            (true, None, Place::Proxy(_)) => Some(node.read(|_| UpstreamTls::new(&host, Trust::Anyone, None, &[]))?),
-            (true, ..) => Some(read_client_tls(tls, node, &host, files)?.0),
+            (true, None, Place::Proxy(_)) => {
+                Some(node.read(|_| UpstreamTls::new(Some(&host), Trust::Anyone, None, &[]))?)
+            }
+            (true, ..) => Some(read_client_tls(tls, node, Some(&host), Trust::System, files)?.0),
         };
         Ok(Target { place, path, tls: tls.map(Arc::new) })
     }

@@ -27,6 +27,7 @@ use crate::fault::{Abort, Blame};
 use crate::grpc::is_grpc;
 use crate::metrics::{GuardMeter, Metrics};
 use crate::pool::Pool;
+use crate::spec::Protocol;
 use crate::spec::{Ending, Guard, Kind, LocalReply, Traffic};
 
 /// A guard in force. Its state is shared by all workers.
@@ -70,7 +71,9 @@ impl ActiveGuard {
                 || head.headers.contains_key(UPGRADE)
                 || (head.method.is_safe() && !self.spec.spools_reads)
         };
-        self.spec.matcher.matches(traffic)
+        let protocol = if traffic.request.is_some() { Protocol::Http } else { Protocol::Tcp };
+        self.spec.protocols.contains(protocol)
+            && self.spec.matcher.matches(traffic)
             && !(self.spec.spool().is_some() && traffic.request.is_some_and(needs_upstream))
     }
 

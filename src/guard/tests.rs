@@ -8,7 +8,7 @@ use super::*;
 use crate::fault::{Body, Item, Source};
 use crate::net::{Instant, timer};
 use crate::spec::yaml::parse_inline;
-use crate::spec::{Guard, MatchContext, Protocol, SpoolConfig, Stage, Traffic};
+use crate::spec::{Guard, MatchContext, Protocol, SpoolConfig, Traffic};
 
 /// Reads each body, and gives the next of its answers: a status, after some milliseconds. The last one repeats.
 struct Upstream {
@@ -54,9 +54,7 @@ struct Bench(Arc<[Arc<ActiveGuard>]>, Upstream);
 
 fn bench(guards: &[&str], answers: &[(u16, u64)]) -> Bench {
     let nodes: Vec<_> = guards.iter().map(|guard| parse_inline("--guard", guard).unwrap()).collect();
-    let guards =
-        Guard::read_all(&nodes, MatchContext { protocol: Protocol::Http, stage: Stage::Request, routes: None }, true)
-            .unwrap();
+    let guards = Guard::read_all(&nodes, MatchContext::new(Protocol::Http), true).unwrap();
     let upstream = Upstream { answers: answers.to_vec().into(), calls: RefCell::default(), started: Instant::now() };
     Bench(ActiveGuard::all(guards, &[], "p", &Metrics::new(1).unwrap()), upstream)
 }

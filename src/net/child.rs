@@ -12,6 +12,11 @@ use rustix::process::Signal;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::process::Command;
+#[cfg(target_os = "linux")]
+use {
+    super::trap::{Trap, TrapError},
+    tokio::io::{AsyncWriteExt, Interest},
+};
 
 use super::{descriptors, supervisor};
 
@@ -50,18 +55,50 @@ impl Child {
         command
     }
 
-    /// In tarpit's own process group, so that it can use the terminal.
+    /// Sets a command apart from the terminal, so that Ctrl-C reaches only tarpit.
+    pub fn in_own_group(command: &mut Command) -> &mut Command {
+        command.process_group(0).stdin(Stdio::null())
+    }
+
+    /// The program that `command` is to run.
+    pub fn program_of(command: &Command) -> &std::path::Path {
+        command.as_std().get_args().nth(1).unwrap_or_default().as_ref()
+    }
+
     pub async fn start(command: &mut Command) -> Result<Child, String> {
-        let program = command.as_std().get_args().nth(1).unwrap_or_default().display().to_string();
-        Child::try_start(command).await.map_err(|error| format!("cannot start `{program}`: {error}"))
+        let started = async { Child::start_supervisor(command)?.0.await_start().await }.await;
+        started.map_err(|error| cannot_start(command, &error))
     }
 
-    /// Apart from the terminal, so that Ctrl-C reaches only tarpit.
-    pub async fn start_group(command: &mut Command) -> Result<Child, String> {
-        Child::start(command.process_group(0).stdin(Stdio::null())).await
+    /// Starts a program under a trap, unless `serve` refuses. `serve` must have the trap's calls answered from then on.
+    #[cfg(target_os = "linux")]
+    pub async fn start_trapped(
+        command: &mut Command,
+        serve: impl FnOnce(Result<Trap, TrapError>) -> Result<(), String>,
+    ) -> Result<Child, String> {
+        let started = async {
+            let (mut child, supervisor) = Child::start_supervisor(command.env(supervisor::TRAP, "1"))?;
+            let trap = child.channel.async_io(Interest::READABLE, || Trap::receive(&child.channel, supervisor)).await?;
+            if let Err(refusal) = serve(trap) {
+                // Any byte would let the program start, so the channel closes without one.
+                child.channel.shutdown().await?;
+                return Ok(Err(refusal));
+            }
+            child.channel.write_u8(0).await?;
+            child.await_start().await.map(Ok)
+        };
+        started.await.map_err(|error| cannot_start(command, &error))?
     }
 
-    async fn try_start(command: &mut Command) -> io::Result<Child> {
+    async fn await_start(mut self) -> io::Result<Child> {
+        match self.channel.read_u8().await? {
+            0 => Ok(self),
+            error => Err(io::Error::from_raw_os_error(error.into())),
+        }
+    }
+
+    /// Also returns the supervisor's process id.
+    fn start_supervisor(command: &mut Command) -> io::Result<(Child, i32)> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let number = theirs.as_raw_fd();
         descriptors::restore_limit_for(command);
@@ -76,14 +113,10 @@ impl Child {
                 Ok(fcntl_setfd(std::os::fd::BorrowedFd::borrow_raw(number), FdFlags::empty())?)
             })
         };
-        command.env(supervisor::CHANNEL, number.to_string()).spawn()?;
+        let supervisor = command.env(supervisor::CHANNEL, number.to_string()).spawn()?.id().unwrap_or_default();
         drop(theirs);
         ours.set_nonblocking(true)?;
-        let mut child = Child { channel: UnixStream::from_std(ours)?, status: None };
-        match child.channel.read_u8().await? {
-            0 => Ok(child),
-            error => Err(io::Error::from_raw_os_error(error.into())),
-        }
+        Ok((Child { channel: UnixStream::from_std(ours)?, status: None }, supervisor as i32))
     }
 
     /// The program's exit status, as a shell would give it. What it started may still be running.
@@ -120,6 +153,10 @@ impl Child {
         let _ = self.wait().await;
         let _ = self.channel.read_u8().await;
     }
+}
+
+fn cannot_start(command: &Command, error: &io::Error) -> String {
+    format!("cannot start `{}`: {error}", Child::program_of(command).display())
 }
 
 impl Drop for Child {

@@ -1,17 +1,16 @@
 //! Connecting to an upstream by name.
 
 use std::net::{IpAddr, SocketAddr};
-use std::rc::Rc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use super::tcp::Dialling;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::descriptors::Account;
-use super::tcp::Tcp;
 use super::{Endpoint, Instant, Socket, descriptors, reaches};
 
 /// How long an answer from DNS, good or bad, is reused.
@@ -19,7 +18,7 @@ const DNS_LIFETIME: Duration = Duration::from_secs(1);
 /// The head start of each address over the next (RFC 8305).
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
-type Resolution = Result<Vec<SocketAddr>, String>;
+pub type Resolution = Result<Vec<SocketAddr>, String>;
 
 type LookUp = watch::Receiver<Option<(Instant, Resolution)>>;
 
@@ -29,6 +28,8 @@ pub struct Dialer {
     resolve: fn(&Endpoint) -> io::Result<Vec<SocketAddr>>,
     /// The latest look-up, which all callers share. Its answer comes with the time of its arrival.
     look_up: Mutex<Option<LookUp>>,
+    /// What takes the place of any look-up.
+    fixed: Option<Resolution>,
 }
 
 #[derive(Debug)]
@@ -41,7 +42,12 @@ pub enum DialError {
 
 impl Dialer {
     pub fn new(endpoint: Endpoint, descriptors: Account) -> Dialer {
-        Dialer { endpoint, descriptors, resolve: Endpoint::resolve, look_up: Mutex::default() }
+        Dialer { endpoint, descriptors, resolve: Endpoint::resolve, look_up: Mutex::default(), fixed: None }
+    }
+
+    /// For a name that has been looked up already.
+    pub fn among(addresses: Resolution, endpoint: Endpoint, descriptors: Account) -> Dialer {
+        Dialer { fixed: Some(addresses), ..Dialer::new(endpoint, descriptors) }
     }
 
     /// Tries each address of the name, except one that leads back to `own_listener`.
@@ -52,10 +58,14 @@ impl Dialer {
         let mut attempts = FuturesUnordered::new();
         let mut failure = DialError::Loop;
         loop {
-            attempts.extend(untried.next().map(|address| Tcp::connect(address, &self.descriptors)));
+            attempts.extend(
+                untried
+                    .next()
+                    .map(async |address| Socket::dialled(Dialling::begin(address, None, &self.descriptors)?).await),
+            );
             tokio::select! {
                 attempt = attempts.next() => match attempt {
-                    Some(Ok(tcp)) => return Ok(Socket::new(Rc::new(tcp))),
+                    Some(Ok(socket)) => return Ok(socket),
                     Some(Err(error)) => failure = DialError::Connect(error),
                     None => return Err(failure),
                 },
@@ -64,7 +74,10 @@ impl Dialer {
         }
     }
 
-    async fn addresses(&self) -> Resolution {
+    pub async fn addresses(&self) -> Resolution {
+        if let Some(addresses) = &self.fixed {
+            return addresses.clone();
+        }
         if let Ok(ip) = self.endpoint.host.parse::<IpAddr>() {
             return Ok(vec![SocketAddr::new(ip, self.endpoint.port)]);
         }

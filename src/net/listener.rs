@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::{fmt, io};
 
+use super::own_ports::OwnPort;
 use socket2::Domain;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -20,6 +21,7 @@ pub struct Port {
     socket: socket2::Socket,
     address: SocketAddr,
     descriptor: Descriptor,
+    own: OwnPort,
 }
 
 impl Port {
@@ -28,7 +30,7 @@ impl Port {
         let socket = bind(address)?;
         socket.listen(BACKLOG)?;
         let address = socket.local_addr()?.as_socket().unwrap_or(address);
-        Ok(Port { socket, address, descriptor })
+        Ok(Port { socket, address, descriptor, own: OwnPort::new(address) })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -67,7 +69,7 @@ impl fmt::Display for BindError {
 }
 
 /// What happens to a connect.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
     Accept,
     Refuse,
@@ -80,6 +82,7 @@ pub struct Acceptor {
     /// Where our own connection came from. It is not a caller.
     plug_address: Option<SocketAddr>,
     _rationed: Descriptor,
+    _own: OwnPort,
 }
 
 enum State {
@@ -103,6 +106,18 @@ pub struct Accepted {
 }
 
 impl Accepted {
+    /// Where the connection was going, if netfilter has redirected it here.
+    pub fn original_destination(&self) -> Option<SocketAddr> {
+        let (original, here) =
+            (sys::original_destination(&self.socket, self.peer.ip())?, self.socket.local_addr().ok()?.as_socket()?);
+        Some(original).filter(|original| (original.ip(), original.port()) != (here.ip().to_canonical(), here.port()))
+    }
+
+    /// The inode of the caller's socket, while the caller has it open.
+    #[cfg(target_os = "linux")]
+    pub fn inode_of_peer(&self) -> Option<u64> {
+        sys::inode_of_peer(&self.socket)
+    }
     pub fn into_socket(self) -> io::Result<Socket> {
         Ok(Socket::new(Rc::new(Tcp::new(self.socket, self.descriptor)?)))
     }
@@ -111,7 +126,19 @@ impl Accepted {
 impl Acceptor {
     pub fn new(port: Port) -> io::Result<Acceptor> {
         let state = State::Accepting(sys::register(port.socket, Interest::READABLE)?);
-        Ok(Acceptor { address: port.address, state, plug_address: None, _rationed: port.descriptor })
+        Ok(Acceptor { address: port.address, state, plug_address: None, _rationed: port.descriptor, _own: port.own })
+    }
+
+    /// One that needs no runtime until it is told to accept.
+    pub fn refusing(port: Port) -> io::Result<Acceptor> {
+        let Port { socket, address, descriptor, own } = port;
+        let mut acceptor =
+            Acceptor { address, state: State::Refusing(socket), plug_address: None, _rationed: descriptor, _own: own };
+        acceptor.refuse().map(|()| acceptor)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
     }
 
     /// Never resolves while connects are refused or ignored.

@@ -3,6 +3,7 @@
 
 mod address;
 pub mod buffer;
+mod caller;
 mod child;
 pub mod client;
 pub mod descriptors;
@@ -11,6 +12,7 @@ mod intake;
 mod listener;
 pub mod memory;
 mod outflow;
+mod own_ports;
 mod read_ahead;
 mod socket;
 mod splice;
@@ -19,13 +21,20 @@ mod sys;
 mod tcp;
 pub mod timer;
 pub mod tls;
+#[cfg(target_os = "linux")]
+pub mod trap;
 
 pub use address::{Endpoint, from_here, listen_address, overlap, reaches};
+pub use caller::Caller;
 pub use child::{Child, remember_nohup};
-pub use dial::{DialError, Dialer};
+pub use dial::{DialError, Dialer, Resolution};
 pub use listener::{Accepted, Acceptor, BindError, Mode, Port};
+pub use own_ports::{OwnPort, is_own};
 pub use socket::{End, Socket};
 pub use splice::Spliced;
 pub use sys::{CAN_BLACKHOLE, SocketState, can_drop_packets, cores_online, sockets_toward};
+#[cfg(target_os = "linux")]
+pub use sys::{SocketRow, list_sockets};
+pub use tcp::Dialling;
 /// Follows tokio's clock, so that logic can be tested on paused time.
 pub use tokio::time::Instant;

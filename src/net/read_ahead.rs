@@ -37,6 +37,10 @@ impl ReadAhead {
         &self.bytes
     }
 
+    pub fn contiguous(&mut self) -> &[u8] {
+        self.bytes.make_contiguous()
+    }
+
     /// Whether more may be read now. If not, the task is woken when its turn comes.
     pub fn may_grow(&mut self, cx: &mut Context<'_>) -> bool {
         match self.bytes.len() {

@@ -6,12 +6,14 @@ use std::io;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use super::tcp::Dialling;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
@@ -93,6 +95,18 @@ impl Socket {
         }))
     }
 
+    pub async fn dialled(dialling: Dialling) -> io::Result<Socket> {
+        Ok(Socket::new(Rc::new(Tcp::connect(dialling).await?)))
+    }
+
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.0.tcp.raw().local_addr().ok()?.as_socket()
+    }
+
+    pub fn has_tls(&self) -> bool {
+        self.0.tls.get().is_some()
+    }
+
     pub async fn accept_tls(&self, config: Arc<rustls::ServerConfig>) -> io::Result<()> {
         self.secure(async |raw| Ok(TlsAcceptor::from(config).accept(raw).await?.into())).await
     }
@@ -153,15 +167,17 @@ impl Socket {
 
     /// Whether the stream begins with `prefix`. Consumes nothing, and decides at the first byte that differs.
     pub fn poll_starts_with(&self, cx: &mut Context<'_>, prefix: &[u8]) -> Poll<bool> {
+        let judge = |bytes: &[u8]| (!prefix.starts_with(bytes) || bytes == prefix).then(|| bytes.starts_with(prefix));
+        self.poll_peek(cx, judge).map(|agrees| agrees == Some(true))
+    }
+
+    /// Reads ahead until `judge` has seen enough, and consumes nothing. `judge` must decide within some bound. Returns
+    /// `None` if the stream ends first.
+    pub fn poll_peek<T>(&self, cx: &mut Context<'_>, mut judge: impl FnMut(&[u8]) -> Option<T>) -> Poll<Option<T>> {
         loop {
-            let ahead = self.0.ahead.borrow();
-            let agrees = ahead.bytes().iter().zip(prefix).all(|(a, b)| a == b);
-            if !agrees || ahead.bytes().len() >= prefix.len() {
-                return Poll::Ready(agrees);
-            }
-            drop(ahead);
-            if !ready!(self.poll_read_ahead(cx)) {
-                return Poll::Ready(false);
+            let verdict = judge(self.0.ahead.borrow_mut().contiguous());
+            if verdict.is_some() || !ready!(self.poll_read_ahead(cx)) {
+                return Poll::Ready(verdict);
             }
         }
     }

@@ -2,7 +2,8 @@
 //! and ends all of it when tarpit is gone, even if tarpit was killed outright.
 //!
 //! The two share a socket. tarpit writes the numbers of signals. The supervisor writes the error of the start or
-//! zero, and later the program's exit status.
+//! zero, and later the program's exit status. For a program that is to be trapped, the supervisor first sends the
+//! trap, and waits for one byte.
 
 use std::ffi::OsString;
 use std::io;
@@ -15,7 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
-use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpgrp, kill_process, wait};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, setpgid, wait};
 
 use super::sys;
 
@@ -23,11 +24,14 @@ use super::sys;
 pub const COMMAND: &str = "__supervise";
 /// The variable that has the number of the shared socket.
 pub(super) const CHANNEL: &str = "TARPIT_SUPERVISOR_CHANNEL";
+/// The variable that asks for the program to be trapped.
+pub(super) const TRAP: &str = "TARPIT_SUPERVISOR_TRAP";
 /// Between SIGTERM and SIGKILL, once tarpit is gone.
 const GRACE: Duration = Duration::from_secs(3);
 
 /// The last signal that reached the whole process group, as Ctrl-C at a terminal does.
 static SENT_TO_GROUP: AtomicI32 = AtomicI32::new(0);
+static FORWARD_TO: AtomicI32 = AtomicI32::new(0);
 /// The members of a group get its signal one after another.
 const DELIVERY_TIME: Duration = Duration::from_millis(10);
 
@@ -36,14 +40,28 @@ pub fn supervise(mut words: impl Iterator<Item = OsString>) -> io::Result<ExitCo
     // SAFETY: tarpit passed this descriptor on for this purpose, and nothing else in this process knows it.
     let mut channel = unsafe { UnixStream::from_raw_fd(number.ok_or(io::ErrorKind::InvalidInput)?) };
     fcntl_setfd(&channel, FdFlags::CLOEXEC)?;
+    #[cfg(target_os = "linux")]
+    if std::env::var_os(TRAP).is_some() {
+        super::trap::enter(&channel)?;
+        channel.read_exact(&mut [0])?;
+    }
+    catch_signals_to_the_group();
+    // SAFETY: this process has one thread, and neither call takes a pointer.
+    let (group, supervisor) = unsafe { (libc::getpgrp(), libc::fork()) };
+    if let Some(supervisor) = Pid::from_raw(supervisor.max(0)) {
+        drop(channel);
+        return Ok(stand_in_the_group(supervisor));
+    }
     sys::adopt_orphans()?;
-    outlive_signals_to_the_group();
-    let started = Command::new(words.next().unwrap_or_default()).args(words).env_remove(CHANNEL).spawn();
+    let started =
+        Command::new(words.next().unwrap_or_default()).args(words).env_remove(CHANNEL).env_remove(TRAP).spawn();
+    // A SIGKILL to the whole group must leave this process alive, to end the daemons that have left the group.
+    let _ = setpgid(None, None);
     let _ = channel
         .write_all(&[started.as_ref().err().map_or(0, |error| error.raw_os_error().unwrap_or(libc::EINVAL) as u8)]);
     let Ok(program) = started.map(|program| Pid::from_child(&program)) else { return Ok(ExitCode::FAILURE) };
     let signals = channel.try_clone()?;
-    std::thread::Builder::new().spawn(move || pass_on_signals(signals, program))?;
+    std::thread::Builder::new().spawn(move || pass_on_signals(signals, program, group))?;
     loop {
         match wait(WaitOptions::empty()) {
             Ok(Some((ended, status))) if ended == program => {
@@ -56,13 +74,24 @@ pub fn supervise(mut words: impl Iterator<Item = OsString>) -> io::Result<ExitCo
     }
 }
 
+/// The first process stays in tarpit's process group, and tells the supervisor of each signal that the group gets.
+fn stand_in_the_group(supervisor: Pid) -> ExitCode {
+    FORWARD_TO.store(supervisor.as_raw_pid(), Relaxed);
+    while wait(WaitOptions::empty()).is_err_and(|error| error == Errno::INTR) {}
+    ExitCode::SUCCESS
+}
+
 /// A signal that is caught has its usual effect again in the program. One that was ignored stays so, as under `nohup`.
-fn outlive_signals_to_the_group() {
+fn catch_signals_to_the_group() {
     extern "C" fn note(signal: libc::c_int) {
-        SENT_TO_GROUP.store(signal, Relaxed);
+        match FORWARD_TO.load(Relaxed) {
+            0 => SENT_TO_GROUP.store(signal, Relaxed),
+            // SAFETY: `kill` takes no pointer, and may be called in a handler.
+            supervisor => _ = unsafe { libc::kill(supervisor, signal) },
+        }
     }
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT] {
-        // SAFETY: the handler only stores to an atomic, so it may run at any moment.
+        // SAFETY: the handler only uses atomics and `kill`, so it may run at any moment.
         unsafe {
             if libc::signal(signal, libc::SIG_IGN) != libc::SIG_IGN {
                 libc::signal(signal, note as *const () as libc::sighandler_t);
@@ -71,13 +100,14 @@ fn outlive_signals_to_the_group() {
     }
 }
 
-fn pass_on_signals(mut channel: UnixStream, program: Pid) {
+fn pass_on_signals(mut channel: UnixStream, program: Pid, group: i32) {
     let signal_all = |signal: Signal| {
         std::thread::sleep(if signal == Signal::INT { DELIVERY_TIME } else { Duration::ZERO });
         let mut all = if cfg!(target_os = "linux") { sys::descendants() } else { vec![program] };
         if SENT_TO_GROUP.swap(0, Relaxed) == signal.as_raw() {
             // A second signal would cut a program's cleanup short.
-            all.retain(|process| getpgid(Some(*process)) != Ok(getpgrp()));
+            // SAFETY: `getpgid` takes no pointer.
+            all.retain(|process| unsafe { libc::getpgid(process.as_raw_pid()) } != group);
         }
         all.into_iter().for_each(|process| _ = kill_process(process, signal));
     };

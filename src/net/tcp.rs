@@ -4,11 +4,13 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
+use std::net::IpAddr;
 use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, recv, send, sendmsg};
 use socket2::{Domain, TcpKeepalive};
 use tokio::io::unix::AsyncFd;
@@ -41,6 +43,33 @@ pub struct Tcp {
     _rationed: Descriptor,
 }
 
+/// A connect that has begun, and is not yet tied to a thread.
+pub struct Dialling {
+    socket: socket2::Socket,
+    descriptor: Descriptor,
+}
+
+impl Dialling {
+    pub fn begin(address: SocketAddr, source: Option<IpAddr>, account: &Account) -> io::Result<Dialling> {
+        let descriptor = Descriptor::for_upstream(account)?;
+        let socket = sys::new_socket(Domain::for_address(address))?;
+        source.map(|source| socket.bind(&SocketAddr::new(source, 0).into())).transpose()?;
+        match socket.connect(&address.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => Ok(Dialling { socket, descriptor }),
+        }
+    }
+
+    /// Blocks for up to `wait`, and returns `None` if it is still under way then. A failure is given only once.
+    pub fn outcome(&self, wait: Duration) -> Option<io::Result<()>> {
+        let mut watched = [PollFd::new(&self.socket, PollFlags::OUT)];
+        poll(&mut watched, Timespec::try_from(wait).ok().as_ref()).ok().filter(|ready| *ready > 0)?;
+        let error = watched[0].revents().contains(PollFlags::ERR).then(|| self.socket.take_error().ok()?).flatten();
+        // A reset comes after a connect that succeeded.
+        Some(error.filter(|error| error.kind() != io::ErrorKind::ConnectionReset).map_or(Ok(()), Err))
+    }
+}
+
 impl Tcp {
     pub fn new(socket: socket2::Socket, descriptor: Descriptor) -> io::Result<Tcp> {
         let fd = sys::register(socket, Interest::READABLE | Interest::WRITABLE)?;
@@ -53,13 +82,7 @@ impl Tcp {
         })
     }
 
-    pub async fn connect(address: SocketAddr, account: &Account) -> io::Result<Tcp> {
-        let descriptor = Descriptor::for_upstream(account)?;
-        let socket = sys::new_socket(Domain::for_address(address))?;
-        match socket.connect(&address.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
-            _ => {}
-        }
+    pub async fn connect(Dialling { socket, descriptor }: Dialling) -> io::Result<Tcp> {
         let tcp = Tcp::new(socket, descriptor)?;
         // On the same machine, the handshake is over by now.
         if tcp.raw().peer_addr().is_ok() {

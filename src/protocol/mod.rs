@@ -1,6 +1,7 @@
 //! One module for each protocol. Each splits traffic into exchanges, describes one for the matchers, and passes a
 //! fault's abort on in its own terms.
 
+pub mod greeting;
 mod http;
 mod http1;
 mod http2;

@@ -14,9 +14,9 @@ const GREETING_WAIT: Duration = Duration::from_millis(250);
 
 /// Returns how the connection is to end. Each protocol is boxed, so that only the chosen one takes memory.
 pub async fn serve(connection: &Connection) -> End {
-    let protocol = connection.downstream.destination.snapshot.load().protocol();
+    let protocol = connection.downstream.upstream().config.scheme.protocol();
     match protocol {
-        Protocol::Tcp => Box::pin(super::tcp::serve(connection)).await,
+        Protocol::Tcp | Protocol::Any => Box::pin(super::tcp::serve(connection)).await,
         Protocol::Http => serve_http(connection).await,
     }
 }

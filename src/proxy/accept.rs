@@ -11,44 +11,59 @@ use crate::net;
 use crate::net::{Accepted, End, Instant};
 use crate::relay::downstream::{Downstream, Frontend};
 use crate::relay::{Connection, Destination, Event, ExchangeGuard, Holder};
-use crate::spec::{Outage, Protocol, Traffic};
+use crate::spec::{Outage, Protocol};
 
 pub fn start(destination: Arc<Destination>, frontend: Arc<Frontend>, accepted: Accepted) {
     let peer = accepted.peer;
     match accepted.into_socket() {
         Ok(socket) => {
+            let connection = Connection::new(Downstream::new(frontend, destination, peer, None), socket);
             // Drawn here, so that connections on one worker draw in the order in which they arrived.
-            let chain = destination.snapshot.load().rules.for_accept(&Traffic::connection(peer.ip()), Instant::now());
-            tokio::task::spawn_local(supervise(
-                Connection::new(Downstream::new(frontend, destination, peer), socket),
-                chain,
-            ));
+            let at_accept = draw_at_accept(&connection.downstream);
+            tokio::task::spawn_local(async move {
+                supervise(&connection, || async {
+                    Err::<(), _>(serve(&connection, at_accept).await.unwrap_or_else(|end| end))
+                })
+                .await
+            });
         }
         Err(error) => destination.report("listener", format_args!("cannot take a connection: {error}")),
     }
 }
 
-/// Runs the connection, except while an outage forbids it.
-async fn supervise(connection: Connection, at_accept: FaultChain) {
-    let Connection { downstream, socket } = &connection;
+pub fn draw_at_accept(downstream: &Downstream) -> FaultChain {
+    downstream.destination.snapshot.load().rules.for_accept(&downstream.traffic(), Instant::now())
+}
+
+/// Runs `work`, except while an outage forbids it. If `work` gives a value, the connection is still open. Otherwise it
+/// has been ended.
+pub async fn supervise<T, F: Future<Output = Result<T, End>>>(
+    connection: &Connection,
+    work: impl FnOnce() -> F,
+) -> Option<T> {
+    let Connection { downstream, socket } = connection;
     let mut work = pin!(async {
-        let end = serve(&connection, at_accept).await.unwrap_or_else(|end| end);
+        let end = match work().await {
+            Ok(value) => return Some(value),
+            Err(end) => end,
+        };
         Box::pin(socket.finish(end)).await;
+        None
     });
     let (mut is_silenced, mut has_left) = (false, false);
-    poll_fn(|cx| {
+    let result = poll_fn(|cx| {
         downstream.set_waker(cx.waker());
         if is_silenced != (downstream.outage() == Some(Outage::Blackhole)) {
             is_silenced = !is_silenced;
             socket.drop_packets(is_silenced);
         }
         let polled = match downstream.cut() {
-            None if is_silenced => socket.poll_gone(cx).map(drop),
+            None if is_silenced => socket.poll_gone(cx).map(|_| None),
             None => work.as_mut().poll(cx),
             Some(end) => {
                 downstream.fate.set(Outcome::Injected);
                 socket.abandon(end);
-                Poll::Ready(())
+                Poll::Ready(None)
             }
         };
         connection.count_traffic();
@@ -59,6 +74,7 @@ async fn supervise(connection: Connection, at_accept: FaultChain) {
     })
     .await;
     net::memory::release_when_quiet();
+    result
 }
 
 /// Either way, says how the connection is to end. Each stage is boxed, so that only the current one takes memory.
@@ -72,10 +88,10 @@ async fn serve(connection: &Connection, at_accept: FaultChain) -> Result<End, En
     Ok(crate::protocol::serve(connection).await)
 }
 
-async fn pass_accept(Connection { downstream, socket }: &Connection, mut chain: FaultChain) -> Result<(), End> {
+pub async fn pass_accept(Connection { downstream, socket }: &Connection, mut chain: FaultChain) -> Result<(), End> {
     let (snapshot, since) = (downstream.destination.snapshot(), Instant::now());
-    let is_tcp = snapshot.protocol() == Protocol::Tcp;
-    let exchange = ExchangeGuard::new(downstream, &snapshot, &Traffic::connection(downstream.peer.ip()), since);
+    let is_tcp = snapshot.protocol() != Protocol::Http;
+    let exchange = ExchangeGuard::new(downstream, &snapshot, &downstream.traffic(), since);
     let (mut holder, mut arrival) = (Holder::new(&exchange), Some(Item::Head));
     drop(snapshot);
     poll_fn(|cx| {
@@ -99,16 +115,19 @@ async fn pass_accept(Connection { downstream, socket }: &Connection, mut chain: 
     Ok(())
 }
 
-async fn handshake(connection: &Connection, config: Arc<rustls::ServerConfig>) -> Result<(), End> {
+pub async fn handshake(connection: &Connection, config: Arc<rustls::ServerConfig>) -> Result<(), End> {
     let Connection { downstream, socket } = connection;
     // A probe that connects and closes has not failed at anything.
     connection.begins_with(b"\x16").await.ok_or(End::Fin)?;
     socket.accept_tls(config).await.map_err(|error| {
         let error = net::tls::explain(&error);
-        downstream.destination.report(
-            "caller_tls",
-            format_args!("the TLS handshake with the caller {} failed: {error}", downstream.peer),
-        );
+        let (caller, advice) = match downstream.caller() {
+            Some(caller) => (caller.name(), "; if it has a list of CAs of its own, add $TARPIT_CA to that"),
+            None => (downstream.peer.to_string(), ""),
+        };
+        downstream
+            .destination
+            .report("caller_tls", format_args!("the TLS handshake with the caller {caller} failed: {error}{advice}"));
         End::Fin
     })
 }

@@ -3,4 +3,5 @@
 mod accept;
 mod listener;
 
-pub use listener::{Listener, bind};
+pub use accept::{draw_at_accept, handshake, pass_accept, supervise};
+pub use listener::{Listener, accept_each, bind};

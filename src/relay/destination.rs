@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::usage::Usage;
 use arc_swap::ArcSwap;
 use http::StatusCode;
 use parking_lot::Mutex;
@@ -31,6 +32,9 @@ pub struct Destination {
     pub descriptors: Account,
     /// Until it has, a caller who leaves without a word may have expected another protocol.
     pub has_seen_http: AtomicBool,
+    /// It has been said that a caller takes this proxy for an `HTTP_PROXY`.
+    pub has_warned_of_proxy_client: AtomicBool,
+    pub usage: Mutex<Usage>,
     warned: Mutex<Vec<(&'static str, Instant)>>,
     /// The outage in force, with its rule.
     outage: Mutex<Option<(Outage, Arc<RuleState>)>>,
@@ -46,12 +50,25 @@ pub struct Readers {
 impl Destination {
     /// One without routes, rules or guards. Any thread may make one, without waiting for the control plane.
     pub fn new(name: &str, upstream: UpstreamConfig, metrics: &Metrics, readers: Readers) -> Arc<Destination> {
-        let (descriptors, (has_seen_http, warned, outage)) = (Account::default(), Default::default());
+        let (descriptors, (has_seen_http, has_warned_of_proxy_client, usage, warned, outage)) =
+            (Account::default(), Default::default());
         let routes = Arc::new(Routes::new(name, upstream.scheme.protocol(), Vec::new(), metrics));
         let (upstream, (rules, guards, spools)) = (Upstream::new(upstream, &descriptors), Default::default());
-        let snapshot = ArcSwap::from_pointee(Snapshot { rules, guards, spools, upstream, routes });
+        let snapshot =
+            ArcSwap::from_pointee(Snapshot { rules, guards, spools, upstream, routes, is_intercepted: false });
         let (name, meter) = (name.to_owned(), metrics.proxy(name));
-        Arc::new(Destination { name, meter, snapshot, readers, descriptors, has_seen_http, warned, outage })
+        Arc::new(Destination {
+            name,
+            meter,
+            snapshot,
+            readers,
+            descriptors,
+            has_seen_http,
+            has_warned_of_proxy_client,
+            usage,
+            warned,
+            outage,
+        })
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {

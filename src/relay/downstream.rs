@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
+use super::original::Original;
 use slab::Slab;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::destination::Destination;
 use super::hold::Holds;
@@ -18,9 +20,11 @@ use super::upstream::Upstream;
 use super::worker::Workers;
 use crate::fault::{Abort, RuleState};
 use crate::metrics::Outcome;
+use crate::net::Caller;
 use crate::net::tls::Offer;
 use crate::net::{DialError, End, Instant, Socket, descriptors};
 use crate::spec::Outage;
+use crate::spec::{Ending, Protocol, Scope, Traffic};
 
 thread_local! {
     /// This worker's callers, by proxy.
@@ -46,6 +50,8 @@ pub struct Downstream {
     pub frontend: Arc<Frontend>,
     pub destination: Arc<Destination>,
     pub peer: SocketAddr,
+    /// Only an intercepted connection has this.
+    pub original: Option<Rc<Original>>,
     pub exchanges: RefCell<Slab<Weak<dyn OpenExchange>>>,
     /// Of all its exchanges together.
     pub holds: Holds,
@@ -92,8 +98,32 @@ pub async fn set_outage(workers: &Workers, destination: &Arc<Destination>, wante
     }
 }
 
+/// Begins and ends the outages of a destination that has no listener to do so, until the result is dropped.
+pub async fn time_outages(workers: &Arc<Workers>, destination: &Arc<Destination>) -> DropGuard {
+    let (workers, destination, stop) = (workers.clone(), destination.clone(), CancellationToken::new());
+    let follow = async move || {
+        let snapshot = destination.snapshot();
+        let (wanted, next_change) = snapshot.rules.outage(Instant::now());
+        set_outage(&workers, &destination, wanted).await;
+        next_change
+    };
+    let mut next_change = follow().await;
+    tokio::task::spawn_local(stop.clone().run_until_cancelled_owned(async move {
+        while let Some(due) = next_change {
+            tokio::time::sleep_until(due).await;
+            next_change = follow().await;
+        }
+    }));
+    stop.drop_guard()
+}
+
 impl Downstream {
-    pub fn new(frontend: Arc<Frontend>, destination: Arc<Destination>, peer: SocketAddr) -> Rc<Downstream> {
+    pub fn new(
+        frontend: Arc<Frontend>,
+        destination: Arc<Destination>,
+        peer: SocketAddr,
+        original: Option<Rc<Original>>,
+    ) -> Rc<Downstream> {
         Rc::new_cyclic(|weak| Downstream {
             slot: DOWNSTREAMS.with_borrow_mut(|downstreams| {
                 downstreams.entry(Arc::as_ptr(&destination)).or_default().insert(weak.clone())
@@ -102,6 +132,7 @@ impl Downstream {
             frontend,
             destination,
             peer,
+            original,
             exchanges: RefCell::new(Slab::with_capacity(1)),
             holds: Holds::default(),
             fate: Cell::new(Outcome::Abandoned),
@@ -113,10 +144,37 @@ impl Downstream {
         })
     }
 
+    /// Where its traffic goes now.
+    pub fn upstream(&self) -> Arc<Upstream> {
+        match &self.original {
+            Some(original) => original.upstream.borrow().clone(),
+            None => self.destination.snapshot.load().upstream.clone(),
+        }
+    }
+
+    pub fn caller(&self) -> Option<&Caller> {
+        self.original.as_ref().map(|original| &*original.caller)
+    }
+
+    /// What rules can see of the connection itself.
+    pub fn traffic(&self) -> Traffic<'_> {
+        Traffic::connection(self.peer.ip()).by(self.caller())
+    }
+
+    pub fn close_unused_upstream(&self) {
+        self.original.iter().for_each(|original| original.close_first());
+    }
+
     pub async fn connect(&self, upstream: &Upstream, offers: &[Offer<'_>]) -> Result<Socket, Abort> {
-        let mut has_waited = false;
+        let mut first = match &self.original {
+            Some(original) => original.take_first().await.transpose().map_err(|error| self.dial_failed(error))?,
+            None => None,
+        };
+        // An HTTP/2 caller may have waited for long before its first request.
+        first.take_if(|first| upstream.config.scheme.protocol() == Protocol::Http && first.has_just_left());
+        let (own_listener, mut has_waited) = (self.original.is_none().then_some(self.frontend.address), false);
         loop {
-            match upstream.dial(self.frontend.address, offers).await {
+            match upstream.dial(first.take(), own_listener, offers).await {
                 // A failure here would be blamed on the upstream, so the caller waits, as those in the kernel's queue do.
                 Err(DialError::Connect(error)) if descriptors::are_exhausted(&error) => {
                     if !std::mem::replace(&mut has_waited, true) {
@@ -125,8 +183,17 @@ impl Downstream {
                     }
                     tokio::time::sleep(DESCRIPTOR_RETRY).await;
                 }
-                dialled => return dialled.map_err(|error| self.destination.upstream_failed(error.cause(), error)),
+                dialled => return dialled.map_err(|error| self.dial_failed(error)),
             }
+        }
+    }
+
+    fn dial_failed(&self, error: DialError) -> Abort {
+        let abort = self.destination.upstream_failed(error.cause(), error);
+        match self.original.as_ref().is_some_and(|original| !original.is_proxy_client) {
+            // The program believes that it talks to the server itself, and a server that is down sends no 502.
+            true => Abort { ending: Ending::like(End::Reset, Scope::Connection), ..abort },
+            false => abort,
         }
     }
 

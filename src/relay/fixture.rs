@@ -28,7 +28,7 @@ impl Fixture {
         let guards = ActiveGuard::all(config.guards, &[], "p", &metrics);
         destination.snapshot.store(Arc::new(Snapshot { rules, guards, ..Snapshot::clone(&destination.snapshot()) }));
         let frontend = Arc::new(Frontend { address: config.listen, tls: None });
-        Fixture { metrics, downstream: Downstream::new(frontend, destination, config.listen) }
+        Fixture { metrics, downstream: Downstream::new(frontend, destination, config.listen, None) }
     }
 
     pub fn totals(&self) -> Totals {

@@ -11,11 +11,13 @@ mod exchange;
 pub mod fixture;
 mod hold;
 mod holder;
+mod original;
 mod snapshot;
 #[cfg(test)]
 mod tests;
 mod trace;
 mod upstream;
+mod usage;
 mod worker;
 
 pub use connection::{Connection, PARTING_TIME, PROMPT_FIN};
@@ -23,6 +25,7 @@ pub use destination::{Destination, Readers};
 pub use downstream::Frontend;
 pub use exchange::{Exchange, ExchangeGuard, Side, outcome_of};
 pub use holder::Holder;
+pub use original::{Dial, Original};
 pub use snapshot::{Routes, Snapshot};
 pub use trace::{Event, Trace};
 pub use upstream::{Upstream, finish};

@@ -7,7 +7,7 @@ use crate::guard::ActiveGuard;
 use crate::metrics::{Code, Metrics, Outcome, RouteMeter};
 use crate::rule::{Index, RuleSet};
 use crate::spec::upstream::UpstreamConfig;
-use crate::spec::{MatchContext, OTHER_ROUTE, Protocol, Route, Stage, Traffic};
+use crate::spec::{MatchContext, OTHER_ROUTE, Protocol, Route, Traffic};
 use crate::spool::Spool;
 
 /// The series of `requests_total` that exist from the start. One that appears with its first exchange hides from
@@ -30,6 +30,7 @@ pub struct Snapshot {
     pub spools: Arc<[Spool]>,
     pub upstream: Arc<Upstream>,
     pub routes: Arc<Routes>,
+    pub is_intercepted: bool,
 }
 
 impl Snapshot {
@@ -41,7 +42,11 @@ impl Snapshot {
     pub fn with_context<T>(&self, read: impl FnOnce(MatchContext) -> T) -> T {
         let routes: Vec<_> =
             self.routes.named.iter().map(|(route, _)| route.name.clone()).chain([OTHER_ROUTE.into()]).collect();
-        read(MatchContext { protocol: self.protocol(), stage: Stage::Request, routes: Some(&routes) })
+        read(MatchContext {
+            routes: Some(&routes),
+            knows_callers: self.is_intercepted,
+            ..MatchContext::new(self.protocol())
+        })
     }
 
     pub fn upstream(&self) -> &UpstreamConfig {
@@ -59,7 +64,11 @@ impl Routes {
     pub fn new(destination: &str, protocol: Protocol, routes: Vec<Route>, metrics: &Metrics) -> Routes {
         let index = Index::new(routes.iter().map(|route| &route.matcher).enumerate());
         let on_tcp = Outcome::ALL.map(|outcome| (outcome, Code::None));
-        let usual: &[_] = if protocol == Protocol::Http { &USUAL_ON_HTTP } else { &on_tcp };
+        let usual: &[_] = match protocol {
+            Protocol::Http => &USUAL_ON_HTTP,
+            Protocol::Tcp => &on_tcp,
+            Protocol::Any => &[&USUAL_ON_HTTP[..], &on_tcp].concat(),
+        };
         let meter = |route: &str| metrics.route(destination, route).expecting(usual);
         let with_meter = |route: Route| {
             let meter = meter(&route.name);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::net::Resolution;
 use crate::net::descriptors::Account;
 use crate::net::tls::{Offer, UpstreamTls};
 use crate::net::{DialError, Dialer, End, Socket};
@@ -27,11 +28,25 @@ impl Upstream {
         Arc::new(Upstream { dialer, config, survived_idle: Mutex::default() })
     }
 
-    /// Over TLS, each later offer is made only if the upstream refuses the one before.
-    pub async fn dial(&self, own_listener: SocketAddr, mut offers: &[Offer<'_>]) -> Result<Socket, DialError> {
+    /// For an intercepted connection, whose addresses are known already.
+    pub fn at(addresses: Resolution, config: UpstreamConfig, descriptors: &Account) -> Arc<Upstream> {
+        let dialer = Dialer::among(addresses, config.endpoint.clone(), descriptors.clone());
+        Arc::new(Upstream { dialer, config, survived_idle: Mutex::default() })
+    }
+
+    /// Uses `first` if there is one. Over TLS, each later offer is made only if the upstream refuses the one before.
+    pub async fn dial(
+        &self,
+        mut first: Option<Socket>,
+        own_listener: Option<SocketAddr>,
+        mut offers: &[Offer<'_>],
+    ) -> Result<Socket, DialError> {
         loop {
-            let socket = self.dialer.connect(Some(own_listener)).await?;
-            let Some(tls) = &self.config.tls else { return Ok(socket) };
+            let socket = match first.take() {
+                Some(socket) => socket,
+                None => self.dialer.connect(own_listener).await?,
+            };
+            let Some(tls) = self.config.tls.as_ref().filter(|_| !socket.has_tls()) else { return Ok(socket) };
             match Box::pin(tls.secure(&socket, offers.split_off_first().copied().unwrap_or_default())).await {
                 Ok(()) => return Ok(socket),
                 Err(error) if UpstreamTls::refused_offer(&error) && !offers.is_empty() => {}

@@ -14,6 +14,6 @@ pub use data::{Check, Report, Series, Status, Sweep, Variant};
 pub use html::{html, live_page};
 pub use json::json;
 pub use junit::junit;
-pub use summary::summary;
+pub use summary::{calls, noting_skip, skipped, summary};
 pub use table::table;
 pub use terminal::{findings, terminal};

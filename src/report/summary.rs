@@ -13,20 +13,51 @@ pub fn summary(proxies: &[ProxyStatus]) -> String {
         let counts = Outcome::ALL.map(|outcome| proxy.requests.get(outcome.label()).copied().unwrap_or(0));
         let numbers = [counts.iter().sum()].into_iter().chain(counts).map(|count: u64| count.to_string());
         traffic.push([proxy.name.clone()].into_iter().chain(numbers).collect());
-        for RuleStatus { name, description, matched, fired, .. } in &proxy.rules {
+        for RuleStatus { name, description, matched, fired, skipped, .. } in &proxy.rules {
             rules.push(vec![
                 proxy.name.clone(),
                 name.clone(),
-                description.clone(),
+                noting_skip(description, *skipped, proxy),
                 matched.to_string(),
                 fired.to_string(),
             ]);
         }
-        for GuardStatus { name, description, actions } in &proxy.guards {
-            guards.push(vec![proxy.name.clone(), name.clone(), description.clone(), actions.to_string()]);
+        for GuardStatus { name, description, actions, skipped } in &proxy.guards {
+            guards.push(vec![
+                proxy.name.clone(),
+                name.clone(),
+                noting_skip(description, *skipped, proxy),
+                actions.to_string(),
+            ]);
         }
     }
     let rules = if rules.len() > 1 { table(&rules, 3) } else { "No rule was armed.\n".into() };
     let guards = if guards.len() > 1 { format!("\n{}", table(&guards, 3)) } else { String::new() };
-    format!("\n{}\n{rules}{guards}", table(&traffic, 1))
+    let traffic = if proxies.is_empty() { String::new() } else { table(&traffic, 1) };
+    format!("\n{traffic}{}\n{rules}{guards}", calls(proxies))
+}
+
+/// Who has called which intercepted destination. Empty if nobody has.
+pub fn calls(proxies: &[ProxyStatus]) -> String {
+    let mut rows = Vec::new();
+    for (proxy, intercept) in proxies.iter().filter_map(|proxy| Some((proxy, proxy.intercept.as_ref()?))) {
+        let protocols = if intercept.protocols.is_empty() { "-".into() } else { intercept.protocols.join(", ") };
+        let row = |(caller, count): (&String, &u64)| {
+            vec![caller.clone(), proxy.name.clone(), protocols.clone(), count.to_string()]
+        };
+        rows.extend(intercept.callers.iter().map(row));
+    }
+    rows.sort();
+    rows.insert(0, ["caller", "calls", "protocol", "connects"].map(String::from).into());
+    if rows.len() > 1 { format!("\n{}", table(&rows, 3)) } else { String::new() }
+}
+
+/// The state of a rule or guard that makes no sense for the protocol of `proxy`.
+pub fn skipped(proxy: &ProxyStatus) -> String {
+    let protocols = proxy.intercept.iter().flat_map(|intercept| intercept.protocols.clone());
+    format!("skipped: not for {}", protocols.collect::<Vec<_>>().join(" or "))
+}
+
+pub fn noting_skip(description: &str, is_skipped: bool, proxy: &ProxyStatus) -> String {
+    if is_skipped { format!("{description} ({})", skipped(proxy)) } else { description.to_owned() }
 }

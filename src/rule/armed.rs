@@ -18,6 +18,7 @@ use crate::grpc::is_grpc;
 use crate::metrics::Metrics;
 use crate::net::Instant;
 use crate::pool::Pool;
+use crate::spec::Protocol;
 use crate::spec::yaml::unknown;
 use crate::spec::{Fault, Outage, PoolSize, Rule, Stage, Statuses, Step, Traffic, Verdict, stable_hash};
 
@@ -47,6 +48,11 @@ impl Armed {
             timetable: rule.schedule.arm(Instant::now(), Timestamp::now()),
             rule,
         }
+    }
+
+    /// The same rule, with its time keys counting from the earlier moment `since`.
+    pub fn backdated(self, since: Instant) -> Armed {
+        Armed { timetable: self.rule.schedule.arm(since, Timestamp::now() - since.elapsed()), ..self }
     }
 
     /// The same rule, with its counts and its clock, armed again after it was lifted.
@@ -130,27 +136,30 @@ pub struct RuleSet {
     all: Vec<Arc<Armed>>,
     /// Indices into `all`, by when they draw.
     at_accept: Vec<usize>,
-    in_exchange: Vec<usize>,
+    per_connection: Vec<usize>,
     per_turn: Vec<usize>,
     outages: Vec<usize>,
-    /// Covers the rules in `in_exchange`.
+    /// Covers the rules that draw for each HTTP request.
     index: Index,
     envoy_limit: Option<Arc<Pool>>,
 }
 
 impl RuleSet {
     pub fn new(all: Vec<Arc<Armed>>) -> RuleSet {
-        let mut set = RuleSet::default();
-        for (index, armed) in all.iter().enumerate() {
-            let group = match (&armed.rule.fault.step, armed.rule.fault.point.stage) {
-                (Step::Outage(_), _) => &mut set.outages,
-                (_, Stage::Accept) => &mut set.at_accept,
-                _ if armed.rule.per_turn => &mut set.per_turn,
-                _ => &mut set.in_exchange,
-            };
-            group.push(index);
+        let (mut set, mut per_request) = (RuleSet::default(), Vec::new());
+        for (index, Armed { rule, .. }) in all.iter().map(|armed| &**armed).enumerate() {
+            match (&rule.fault.step, rule.fault.point.stage) {
+                (Step::Outage(_), _) => set.outages.push(index),
+                (_, Stage::Accept) => set.at_accept.push(index),
+                (step, _) => {
+                    let is_per_turn = rule.per_turn || matches!(step, Step::Starve { .. });
+                    let on_tcp = if is_per_turn { &mut set.per_turn } else { &mut set.per_connection };
+                    on_tcp.extend(rule.protocols.contains(Protocol::Tcp).then_some(index));
+                    per_request.extend(rule.protocols.contains(Protocol::Http).then_some((index, &rule.matcher)));
+                }
+            }
         }
-        set.index = Index::new(set.in_exchange.iter().map(|&at| (at, &all[at].rule.matcher)));
+        set.index = Index::new(per_request.into_iter());
         set.envoy_limit = all.iter().find_map(|armed| armed.shared_limit.clone());
         RuleSet { all, ..set }
     }
@@ -178,6 +187,13 @@ impl RuleSet {
     pub fn named(&self, name: &str) -> Result<&Arc<Armed>, String> {
         let names = self.all.iter().map(|armed| &*armed.rule.name);
         self.all.iter().find(|armed| &*armed.rule.name == name).ok_or_else(|| unknown("rule", name, names))
+    }
+
+    pub fn acts_at_accept(&self, traffic: &Traffic, now: Instant) -> bool {
+        self.at_accept
+            .iter()
+            .map(|&at| &self.all[at])
+            .any(|armed| armed.is_open(now) && armed.rule.matcher.matches(traffic))
     }
 
     pub fn for_accept(&self, traffic: &Traffic, now: Instant) -> FaultChain {
@@ -231,12 +247,12 @@ impl RuleSet {
             drawn.push((armed.state.clone(), window.number));
             before.get(&Arc::as_ptr(&armed.state)) != Some(&window.number)
         };
-        self.draw_each(&self.in_exchange, traffic, now, is_new).collect()
+        self.draw_each(&self.per_connection, traffic, now, is_new).collect()
     }
 
     /// When [`RuleSet::for_connection`] may next have something new.
     pub fn next_change_for_connections(&self, now: Instant) -> Option<Instant> {
-        self.next_change(&self.in_exchange, now)
+        self.next_change(&self.per_connection, now)
     }
 
     pub fn for_turn(&self, traffic: &Traffic, now: Instant) -> Vec<Firing> {

@@ -178,7 +178,7 @@ fn every_matcher_that_matches_is_a_candidate() {
     use rand::prelude::*;
 
     use crate::spec::yaml::parse_inline;
-    use crate::spec::{MatchContext, Protocol, Stage};
+    use crate::spec::{MatchContext, Protocol};
 
     let conditions = [
         &[
@@ -198,7 +198,7 @@ fn every_matcher_that_matches_is_a_candidate() {
         &["route: r", "grpc: a"],
         &["not: { path: /a }"],
     ];
-    let context = MatchContext { protocol: Protocol::Http, stage: Stage::Request, routes: None };
+    let context = MatchContext::new(Protocol::Http);
     let (mut rng, mut matches) = (rand::rngs::Xoshiro256PlusPlus::seed_from_u64(1), 0);
     for size in [3, 10, 30, 100, 100, 100] {
         let mut matcher = || {

@@ -8,11 +8,11 @@ use crate::metrics::Metrics;
 use crate::net::Instant;
 use crate::spec::Protocol::{Http, Tcp};
 use crate::spec::yaml::{ConfigError, parse_inline};
-use crate::spec::{MatchContext, Protocol, Rule, Stage, Traffic};
+use crate::spec::{MatchContext, Protocol, Rule, Traffic};
 
 fn read(protocol: Protocol, rules: &[&str]) -> Result<Vec<Rule>, ConfigError> {
     let nodes: Result<Vec<_>, _> = rules.iter().map(|rule| parse_inline("--rule", rule)).collect();
-    Rule::read_all(&nodes?, MatchContext { protocol, stage: Stage::Request, routes: Some(&["search".into()]) })
+    Rule::read_all(&nodes?, MatchContext { routes: Some(&["search".into()]), ..MatchContext::new(protocol) })
 }
 
 fn arm(seed: u64, rules: &[&str]) -> RuleSet {

@@ -16,6 +16,8 @@ pub const MAX_PROXIES: usize = 10_000;
 pub struct Config {
     pub seed: Option<u64>,
     pub proxies: Vec<ProxyConfig>,
+    /// What `--intercept` gives to each destination that it matches.
+    pub template: Option<ProxyConfig>,
     /// A hash of the input text.
     pub hash: String,
 }
@@ -26,6 +28,7 @@ pub struct Inputs {
     /// Files and folders.
     pub paths: Vec<PathBuf>,
     pub flags: Option<ProxyFlags>,
+    pub intercept: Option<InterceptFlags>,
 }
 
 /// A proxy named `default`, given on the command line.
@@ -33,6 +36,15 @@ pub struct Inputs {
 pub struct ProxyFlags {
     pub listen: String,
     pub upstream: String,
+    pub rules: Vec<String>,
+    pub guards: Vec<String>,
+}
+
+/// The flags that give each destination a proxy of its own.
+#[derive(Clone, Debug, Default)]
+pub struct InterceptFlags {
+    pub patterns: Vec<String>,
+    pub opens_tls: bool,
     pub rules: Vec<String>,
     pub guards: Vec<String>,
 }
@@ -86,7 +98,8 @@ impl Config {
             proxies.push((entry.clone(), entry));
         }
         check_conflicts(&configs, &proxies)?;
-        Ok(Config { seed, proxies: configs, hash: files.hash(&format!("{:?}", inputs.flags)) })
+        let template = inputs.intercept.as_ref().map(|flags| flags.read(files)).transpose()?;
+        Ok(Config { seed, proxies: configs, template, hash: files.hash(&format!("{:?}", inputs.flags)) })
     }
 
     /// `nodes` has each proxy's name and value.
@@ -111,12 +124,26 @@ pub fn is_experiment(bytes: &[u8]) -> bool {
     })
 }
 
+impl InterceptFlags {
+    pub fn read(&self, files: &mut Files) -> Result<ProxyConfig, ConfigError> {
+        let flag = |text: &str| Node::literal("--intercept", text);
+        let proxy = [
+            ("intercept", Node::list_of("--intercept", self.patterns.iter().map(|text| flag(text)).collect())),
+            ("tls", flag(if self.opens_tls { "auto" } else { "off" })),
+            ("rules", list("--rule", &self.rules)?),
+            ("guards", list("--guard", &self.guards)?),
+        ];
+        ProxyConfig::read(&flag("--intercept"), &Node::map_of("--intercept", proxy), files)
+    }
+}
+
+fn list(flag: &str, texts: &[String]) -> Result<Node, ConfigError> {
+    let items: Result<_, _> = texts.iter().map(|text| yaml::parse_inline(flag, text)).collect();
+    items.map(|items| Node::list_of(flag, items))
+}
+
 impl ProxyFlags {
     fn document(&self) -> Result<Node, ConfigError> {
-        let list = |flag, texts: &[String]| {
-            let items: Result<_, _> = texts.iter().map(|text| yaml::parse_inline(flag, text)).collect();
-            items.map(|items| Node::list_of(flag, items))
-        };
         let proxy = [
             ("listen", Node::literal("--listen", &self.listen)),
             ("upstream", Node::literal("--upstream", &self.upstream)),

@@ -1,8 +1,8 @@
 //! The configuration of one proxy and its routes.
 
-use std::net::SocketAddr;
+use super::intercept::Intercept;
+use std::net::{Ipv4Addr, SocketAddr};
 
-use super::fault::{Protocol, Stage};
 use super::files::Files;
 use super::guard::Guard;
 use super::rule::{MatchContext, Matcher, Rule, read_envoy_rules, read_name};
@@ -15,7 +15,9 @@ use crate::net;
 /// The `route` label of traffic that no route matches.
 pub const OTHER_ROUTE: &str = "other";
 const MAX_ROUTES: usize = 1_000;
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 12] = [
+    "intercept",
+    "protocol",
     "listen",
     "upstream",
     "routes",
@@ -33,6 +35,8 @@ pub struct ProxyConfig {
     pub name: String,
     pub listen: SocketAddr,
     pub is_listening: bool,
+    /// If this is set, the proxy has no port of its own.
+    pub intercept: Option<Intercept>,
     /// `listen` as a Toxiproxy client wrote it, which that client expects back until the proxy has listened.
     pub listen_as_written: Option<String>,
     pub tls: Option<ListenerTls>,
@@ -61,6 +65,7 @@ impl ProxyConfig {
             name,
             listen,
             is_listening: true,
+            intercept: None,
             listen_as_written,
             tls,
             upstream,
@@ -74,25 +79,39 @@ impl ProxyConfig {
 
     pub fn read(name: &Node, node: &Node, files: &mut Files) -> Result<ProxyConfig, ConfigError> {
         let (name, fields) = (name.read(read_name)?, node.fields(&KEYS)?);
-        let listen = fields.require("listen", "8081")?.read(net::listen_address)?;
-        let mut proxy = ProxyConfig::new(&name, listen, UpstreamConfig::read(&fields, files)?);
-        let protocol = proxy.upstream.scheme.protocol();
-        proxy.routes = fields.with("routes", |routes| read_routes(routes, protocol))?.unwrap_or_default();
+        let mut proxy = match fields.get("intercept") {
+            Some(patterns) => {
+                let (intercept, upstream) = Intercept::read(patterns, &fields, files)?;
+                let proxy = ProxyConfig::new(&name, (Ipv4Addr::UNSPECIFIED, 0).into(), upstream);
+                ProxyConfig { intercept: Some(intercept), is_listening: false, ..proxy }
+            }
+            None => {
+                fields.forbid(&["protocol"], "needs `intercept`: here, the scheme of `upstream` names the protocol")?;
+                let listen = fields.require("listen", "8081")?.read(net::listen_address)?;
+                let proxy = ProxyConfig::new(&name, listen, UpstreamConfig::read(&fields, files)?);
+                let tls = fields.with("tls", |node| ListenerTls::read(node, proxy.automatic_tls(), files))?.flatten();
+                ProxyConfig { tls, ..proxy }
+            }
+        };
+        proxy.routes = fields.with("routes", |routes| read_routes(routes, proxy.context()))?.unwrap_or_default();
         proxy.read_rules_and_guards(&fields, files)?;
-        proxy.tls = fields.with("tls", |node| ListenerTls::read(node, proxy.automatic_tls(), files))?.flatten();
+
         Ok(ProxyConfig { text: node.source_hash(), ..proxy })
     }
 
     /// Call this once the routes are set, since rules and guards may name them.
     pub fn read_rules_and_guards(&mut self, fields: &Fields, files: &Files) -> Result<(), ConfigError> {
         let routes: Vec<_> = self.routes.iter().map(|route| route.name.clone()).chain([OTHER_ROUTE.into()]).collect();
-        let context =
-            MatchContext { protocol: self.upstream.scheme.protocol(), stage: Stage::Request, routes: Some(&routes) };
+        let context = MatchContext { routes: Some(&routes), ..self.context() };
         let list = |key| fields.with(key, Node::list).map(Option::unwrap_or_default);
         self.rules = Rule::read_all(list("rules")?, context)?;
         self.rules.extend(fields.with("envoy_headers", |node| read_envoy_rules(node, context))?.unwrap_or_default());
         self.guards = Guard::read_all(list("guards")?, context, !files.are_forbidden)?;
         Ok(())
+    }
+
+    fn context(&self) -> MatchContext<'static> {
+        MatchContext { knows_callers: self.intercept.is_some(), ..MatchContext::new(self.upstream.scheme.protocol()) }
     }
 
     /// The settings that `tls: auto` gives this proxy.
@@ -102,7 +121,7 @@ impl ProxyConfig {
     }
 }
 
-fn read_routes(node: &Node, protocol: Protocol) -> Result<Vec<Route>, ConfigError> {
+fn read_routes(node: &Node, context: MatchContext) -> Result<Vec<Route>, ConfigError> {
     if let Some((extra, _)) = node.entries()?.get(MAX_ROUTES) {
         return Err(extra.error(format!("a proxy takes at most {MAX_ROUTES} routes")));
     }
@@ -111,7 +130,7 @@ fn read_routes(node: &Node, protocol: Protocol) -> Result<Vec<Route>, ConfigErro
         fields.forbid(&["route", "status"], "cannot select a route, which is chosen from the request alone")?;
         Ok(Route {
             name: name.read(read_name)?,
-            matcher: Matcher::from_fields(&fields, MatchContext { protocol, stage: Stage::Request, routes: None })?,
+            matcher: Matcher::from_fields(&fields, context)?,
             streaming: fields.with("streaming", Node::flag)?.unwrap_or(false),
         })
     };

@@ -5,8 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use rustls::pki_types::ServerName;
 
-use super::fault::Protocol;
 use super::files::Files;
+use super::protocol::Protocol;
 use super::yaml::{ConfigError, Fields, Node};
 use crate::net::tls;
 use crate::net::tls::{Certificates, Identity, Trust, UpstreamTls};
@@ -55,11 +55,12 @@ impl ListenerTls {
     }
 }
 
-/// Also returns a hash of the settings and their files.
+/// Also returns a hash of the settings and their files. Without a `host`, each connection gives its own.
 pub fn read_client_tls(
     node: Option<&Node>,
     url: &Node,
-    host: &str,
+    host: Option<&str>,
+    usual_trust: Trust,
     files: &mut Files,
 ) -> Result<(UpstreamTls, u64), ConfigError> {
     let keys = ["ca", "cert", "key", "server_name", "alpn", "verify"];
@@ -68,11 +69,11 @@ pub fn read_client_tls(
     let trust = match fields.with("ca", |ca| certificates(ca, files))? {
         Some(_) if !verifies => return Err(fields.error("ca", "`ca` has no use with `verify: false`: remove one")),
         Some(ca) => Trust::Only(ca),
-        None if verifies => Trust::System,
+        None if verifies => usual_trust,
         None => Trust::Anyone,
     };
     let identity = fields.get("cert").or(fields.get("key")).map(|_| identity(&fields, files)).transpose()?;
-    let name = fields.with("server_name", Node::text)?.map_or(host, str::trim);
+    let name = fields.with("server_name", Node::text)?.map(str::trim).or(host);
     let protocols = protocols(&fields)?.unwrap_or_default();
 
     let mut hasher = DefaultHasher::new();

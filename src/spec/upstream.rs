@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use http::uri::Authority;
 
-use super::fault::Protocol;
 use super::files::Files;
+use super::protocol::Protocol;
 use super::tls;
 use super::yaml::{ConfigError, Fields, Node, unknown};
 use crate::net::Endpoint;
@@ -19,6 +19,8 @@ pub enum Scheme {
     H2c,
     Tcp,
     Tls,
+    /// Recognised for each intercepted connection. No URL has it.
+    Any,
 }
 
 const SCHEMES: [(&str, Scheme); 5] = [
@@ -58,12 +60,16 @@ pub struct UpstreamConfig {
     /// Whether the scheme was left out, so that HTTP is only assumed.
     pub is_scheme_assumed: bool,
     /// A hash of the TLS settings and their files, to tell whether a reload changed them.
-    tls_hash: u64,
+    pub(super) tls_hash: u64,
 }
 
 impl Scheme {
     pub fn protocol(self) -> Protocol {
-        if matches!(self, Scheme::Tcp | Scheme::Tls) { Protocol::Tcp } else { Protocol::Http }
+        match self {
+            Scheme::Http | Scheme::Https | Scheme::H2c => Protocol::Http,
+            Scheme::Tcp | Scheme::Tls => Protocol::Tcp,
+            Scheme::Any => Protocol::Any,
+        }
     }
 
     pub fn uses_tls(self) -> bool {
@@ -74,7 +80,7 @@ impl Scheme {
         match self {
             Scheme::Http | Scheme::H2c => Some(80),
             Scheme::Https => Some(443),
-            Scheme::Tcp | Scheme::Tls => None,
+            Scheme::Tcp | Scheme::Tls | Scheme::Any => None,
         }
     }
 }
@@ -82,8 +88,10 @@ impl Scheme {
 impl UpstreamConfig {
     pub fn from_url(text: &str) -> Result<UpstreamConfig, String> {
         let upstream = UpstreamConfig::before_tls(text)?;
-        let tls =
-            upstream.scheme.uses_tls().then(|| UpstreamTls::new(&upstream.endpoint.host, Trust::System, None, &[]));
+        let tls = upstream
+            .scheme
+            .uses_tls()
+            .then(|| UpstreamTls::new(Some(&upstream.endpoint.host), Trust::System, None, &[]));
         Ok(UpstreamConfig { tls: tls.transpose()?.map(Arc::new), ..upstream })
     }
 
@@ -98,7 +106,13 @@ impl UpstreamConfig {
         let node = proxy.require("upstream", "localhost:8080")?;
         let mut upstream = node.read(UpstreamConfig::before_tls)?;
         if upstream.scheme.uses_tls() {
-            let (tls, hash) = tls::read_client_tls(proxy.get("upstream_tls"), node, &upstream.endpoint.host, files)?;
+            let (tls, hash) = tls::read_client_tls(
+                proxy.get("upstream_tls"),
+                node,
+                Some(&upstream.endpoint.host),
+                Trust::System,
+                files,
+            )?;
             (upstream.tls, upstream.tls_hash) = (Some(Arc::new(tls)), hash);
         } else {
             proxy.forbid(&["upstream_tls"], "needs an upstream that starts with `https://` or `tls://`")?;
@@ -133,8 +147,16 @@ impl UpstreamConfig {
         }
     }
 
+    /// Whether it stands for wherever each intercepted connection was going.
+    pub fn is_chosen_by_caller(&self) -> bool {
+        self.endpoint.host.is_empty()
+    }
+
     /// What to write for an upstream that does not speak HTTP.
     pub fn tcp_advice(&self) -> String {
+        if self.is_chosen_by_caller() {
+            return "to relay it as it is, give its proxy `protocol: tcp`".into();
+        }
         let scheme = if self.tls.is_some() { "tls" } else { "tcp" };
         format!(
             "if this is a database or another protocol than HTTP, write the upstream as `{scheme}://{}`",
@@ -208,12 +230,15 @@ pub fn split_path(text: &str) -> (&str, &str) {
 
 impl fmt::Display for Scheme {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(SCHEMES[*self as usize].0)
+        f.write_str(SCHEMES.get(*self as usize).map_or("auto", |(name, _)| name))
     }
 }
 
 impl fmt::Display for UpstreamConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}://{}", self.scheme, self.endpoint)
+        match self.is_chosen_by_caller() {
+            true => f.write_str("as the caller chose"),
+            false => write!(f, "{}://{}", self.scheme, self.endpoint),
+        }
     }
 }

@@ -57,7 +57,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
         write("a.yaml", "proxies: { a: { listen: 0, upstream: 80 } }");
-        let mut watcher = Watcher::new(Inputs { paths: vec![folder.path().into()], flags: None });
+        let mut watcher = Watcher::new(Inputs { paths: vec![folder.path().into()], ..Inputs::default() });
         watcher.load().unwrap();
         let mut look = || watcher.load_if_settled().map(|config| config.map(|config| config.proxies.len()).ok());
         assert_eq!(look(), None);

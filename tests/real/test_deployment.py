@@ -167,6 +167,7 @@ def test_a_misspelt_key_is_not_valid():
 
 def test_the_files_in_the_config_maps_pass_check(tmp_path):
     files = [item for each in resources() if each["kind"] == "ConfigMap" for item in each["data"].items()]
+    files = [(name, text) for name, text in files if name.endswith(".yaml")]
     assert len(files) == 3
     for name, text in files:
         (tmp_path / name).write_text(text)

@@ -21,10 +21,20 @@ const QUESTIONS_AFTER_TIMERS: [Question; 4] =
 
 type AuditError = Box<dyn std::error::Error>;
 
+/// How the command's call reaches the proxy.
+#[derive(Clone, Copy)]
+pub enum Dependency<'a> {
+    Behind {
+        listen: &'a str,
+        upstream: &'a str,
+    },
+    /// A pattern.
+    Intercepted(&'a str),
+}
+
 pub struct Audit<'a> {
     pub engine: &'a Engine,
-    pub listen: &'a str,
-    pub upstream: &'a str,
+    pub dependency: Dependency<'a>,
     /// Whether the proxy terminates TLS, with an automatic certificate.
     pub tls: bool,
     /// The longest that one fault lasts.
@@ -39,7 +49,8 @@ impl Audit<'_> {
     /// `traces` is the other end of the engine's tap.
     pub async fn run(&self, traces: Receiver<Trace>) -> Result<Card, AuditError> {
         let mut stage = Stage::open(self, traces).await?;
-        let shape = Shape::of(&stage.run_healthy().await?, self.tls);
+        let mut shape = Shape::of(&stage.run_healthy().await?, self.tls);
+        shape.has_fixed_upstream = matches!(self.dependency, Dependency::Intercepted(_));
         let mut card = Card::default();
         if shape.calls > 1 && shape.tcp.is_none() {
             card.notes.push(format!(

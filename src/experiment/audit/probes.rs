@@ -25,6 +25,8 @@ pub struct Shape {
     /// Exchanges on HTTP, and connections on TCP.
     pub calls: usize,
     pub tcp: Option<Turn>,
+    /// Whether the call cannot be sent anywhere but to the real dependency.
+    pub has_fixed_upstream: bool,
     /// The method and path of each HTTP call.
     targets: Vec<(Method, String)>,
     is_grpc: bool,
@@ -60,6 +62,7 @@ impl Shape {
     pub fn of(healthy: &Run, ends_tls: bool) -> Shape {
         let mut shape = Shape {
             calls: 0,
+            has_fixed_upstream: false,
             tcp: None,
             targets: Vec::new(),
             is_grpc: false,
@@ -117,7 +120,7 @@ impl Shape {
         let [accept, request, response] = [Stage::Accept, Stage::Request, Stage::Response].map(Point::before);
         let needs = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
         if matches!(question, Question::Idle | Question::Deadline | Question::Truncated) {
-            needs(!self.is_opaque, "the answer is encrypted; give an https:// or tls:// upstream and --tls")?;
+            needs(!self.is_opaque, "the answer is encrypted; give --tls, and any upstream as https:// or tls://")?;
             needs(self.answer > 0, "the answer has no body")?;
         }
         Ok(match (question, self.tcp) {
@@ -164,7 +167,7 @@ impl Shape {
     fn drip(&self, card: &Card, wait: Duration) -> Plan {
         let idle = if let Some(Answer::Timer(idle)) = card.answer_to(Question::Idle) { *idle } else { Duration::MAX };
         let gaps = u32::try_from(self.answer - 1).unwrap_or(u32::MAX);
-        let can_fill = self.tcp.is_none() && !self.is_grpc;
+        let can_fill = self.tcp.is_none() && !self.is_grpc && !self.has_fixed_upstream;
         let stretched = if can_fill { GAP } else { GAP.max(wait * 3 / 2 / gaps.max(1)) };
         let gap = Duration::from_millis((stretched.min(idle / 3).as_millis() as u64).max(1));
         let is_too_short = gap.saturating_mul(gaps) < wait * 5 / 4;
@@ -231,6 +234,7 @@ fn the_rule_on_the_card_is_the_fault_that_was_armed() {
         let targets = vec![(Method::POST, "/".into())];
         let shape = Shape {
             calls: 1,
+            has_fixed_upstream: false,
             tcp,
             targets,
             is_grpc,
@@ -240,7 +244,7 @@ fn the_rule_on_the_card_is_the_fault_that_was_armed() {
             answer: 500,
         };
         let protocol = if tcp.is_some() { Protocol::Tcp } else { Protocol::Http };
-        let context = MatchContext { protocol, stage: Stage::Request, routes: None };
+        let context = MatchContext::new(protocol);
         let questions = Question::TIMERS.into_iter().chain(super::QUESTIONS_AFTER_TIMERS);
         for plan in questions.filter_map(|question| shape.plan(question, &Card::default(), GAP * 50).ok()) {
             let node = parse_inline("", &plan.rule()).unwrap();

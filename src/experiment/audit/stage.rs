@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Stdio;
 use std::time::Duration;
 
+use super::Dependency;
 use http::StatusCode;
 use tokio::sync::mpsc::Receiver;
 
@@ -16,6 +17,7 @@ use crate::metrics::Outcome;
 use crate::net;
 use crate::net::{Child, Instant, SocketState};
 use crate::relay::Trace;
+use crate::spec::{Files, InterceptFlags};
 use crate::spec::{LocalReply, ProxyConfig, Rule, UpstreamConfig};
 use crate::units::Time;
 
@@ -41,7 +43,7 @@ pub struct Stage<'a> {
 impl<'a> Stage<'a> {
     pub async fn open(audit: &'a Audit<'a>, traces: Receiver<Trace>) -> Result<Stage<'a>, AuditError> {
         let mut stage = Stage { audit, traces, variables: Vec::new(), start_up: Duration::ZERO };
-        stage.forward_to(audit.upstream).await?;
+        stage.forward_to(None).await?;
         stage.variables = (audit.on_listening)()?;
         Ok(stage)
     }
@@ -49,13 +51,17 @@ impl<'a> Stage<'a> {
     /// Fails unless the command succeeds by way of the proxy.
     pub async fn run_healthy(&mut self) -> Result<Run, AuditError> {
         let run = self.record(None, Stdio::inherit).await?;
-        let (address, upstream) = (self.audit.engine.proxy(PROXY)?.address, self.audit.upstream);
+        let (Dependency::Behind { upstream, .. } | Dependency::Intercepted(upstream)) = self.audit.dependency;
+        let advice = match self.audit.engine.proxy(PROXY)?.address {
+            Some(address) => format!("point its call at {address}"),
+            None => format!("it made no connection to a running `{upstream}`"),
+        };
         let outcomes = || run.traces.iter().filter_map(|trace| trace.event.outcome());
         let is_served = outcomes().any(|outcome| outcome == Outcome::Forwarded);
         let why = match (run.traces.first(), run.status) {
             (_, None) => format!("did not end within {} with no fault armed: raise --wait", Time(self.audit.wait)),
             (None, Some(status)) => {
-                format!("never reached the proxy, and exited {status}: point its call at {address}")
+                format!("never reached the proxy, and exited {status}: {advice}")
             }
             _ if !is_served && outcomes().any(|outcome| outcome == Outcome::UpstreamError) => {
                 format!("got no answer with no fault armed, because the upstream {upstream} failed")
@@ -88,11 +94,11 @@ impl<'a> Stage<'a> {
                 LocalReply { status: Some(StatusCode::OK), body: " ".repeat(size).into(), ..LocalReply::default() };
             let terms = Terms::for_rule(Rule::always(FILLER, respond(reply)), None);
             engine.put_proxy(filler, vec![terms], OpenConnections::Finish, SOURCE).await?;
-            self.forward_to(&engine.proxy(FILLER)?.address.to_string()).await?;
+            self.forward_to(engine.proxy(FILLER)?.address).await?;
         }
         let run = self.record(Some(plan), Stdio::null).await?;
         engine.clear(Some(PROXY), None, SOURCE).await?;
-        self.forward_to(self.audit.upstream).await?;
+        self.forward_to(None).await?;
         let deadline = Instant::now() + LONG_QUIET * 3;
         while Instant::now() < deadline && tokio::time::timeout(run.quiet, self.traces.recv()).await.is_ok() {}
         Ok(run)
@@ -103,7 +109,8 @@ impl<'a> Stage<'a> {
         let (snapshot, uploaded_before) = (proxy.snapshot(), proxy.meter.request_bytes.get());
         let mut command = Child::command(&self.audit.command[0]);
         command.args(&self.audit.command[1..]).envs(self.variables.clone()).stdout(Stdio::null()).stderr(errors());
-        let (began, mut child) = (Instant::now(), Child::start_group(&mut command).await?);
+        let (began, mut child) =
+            (Instant::now(), self.audit.engine.start_program(Child::in_own_group(&mut command)).await?);
         let (mut traces, mut sockets, mut status, mut last_busy) = (Vec::new(), BTreeMap::new(), None, began);
         let (watch, deadline) = (plan.and_then(|plan| plan.watch), began + self.start_up + self.audit.wait);
         let (mut quiet, mut is_waiting, mut ended) = (QUIET, false, None);
@@ -114,7 +121,7 @@ impl<'a> Stage<'a> {
                 Some(_) => tokio::time::sleep(pause.min(QUIET)).await,
             }
             is_waiting = match watch {
-                Some(phase) => look(&mut sockets, proxy.address, phase),
+                Some(phase) => look(&mut sockets, &self.audit.engine.listeners_of(&proxy), phase),
                 None => snapshot.rules.all().iter().any(|armed| armed.state.active() > 0),
             };
             if is_waiting || !self.traces.is_empty() {
@@ -132,7 +139,7 @@ impl<'a> Stage<'a> {
         let is_cut_off = status.is_none() || is_waiting || (quiet == LONG_QUIET && last_busy.elapsed() < quiet);
         let mut sockets: Vec<_> = sockets.into_values().collect();
         sockets.sort();
-        traces.retain(|trace| trace.port == proxy.address.port());
+        traces.retain(|trace| proxy.address.is_none_or(|address| trace.port == address.port()));
         Ok(Run {
             began,
             ended: Instant::now(),
@@ -147,19 +154,34 @@ impl<'a> Stage<'a> {
         })
     }
 
-    async fn forward_to(&self, upstream: &str) -> Result<(), AuditError> {
-        let listen = net::listen_address(self.audit.listen).map_err(|cause| format!("--listen: {cause}"))?;
-        let upstream = UpstreamConfig::from_url(upstream).map_err(|cause| format!("--upstream: {cause}"))?;
-        let mut proxy = ProxyConfig::new(PROXY, listen, upstream);
-        proxy.tls = self.audit.tls.then(|| proxy.automatic_tls());
+    /// Sends the calls to `filler`, or else to the real dependency.
+    async fn forward_to(&self, filler: Option<SocketAddr>) -> Result<(), AuditError> {
+        let proxy = match self.audit.dependency {
+            Dependency::Behind { listen, upstream } => {
+                let listen = net::listen_address(listen).map_err(|cause| format!("--listen: {cause}"))?;
+                let upstream = UpstreamConfig::from_url(&filler.map_or(upstream.into(), |filler| filler.to_string()));
+                let proxy = ProxyConfig::new(PROXY, listen, upstream.map_err(|cause| format!("--upstream: {cause}"))?);
+                ProxyConfig { tls: self.audit.tls.then(|| proxy.automatic_tls()), ..proxy }
+            }
+            Dependency::Intercepted(pattern) => {
+                let flags = InterceptFlags {
+                    patterns: vec![pattern.into()],
+                    opens_tls: self.audit.tls,
+                    ..InterceptFlags::default()
+                };
+                ProxyConfig { name: PROXY.into(), ..flags.read(&mut Files::default())? }
+            }
+        };
         Ok(self.audit.engine.put_proxy(proxy, Vec::new(), OpenConnections::Finish, SOURCE).await?)
     }
 }
 
-/// Notes which sockets toward `listener` are in `phase`, and returns whether any is. Where the kernel lists none, the
+/// Notes which sockets toward `listeners` are in `phase`, and returns whether any is. Where the kernel lists none, the
 /// probe is skipped.
-fn look(sockets: &mut BTreeMap<u32, (Instant, Option<Instant>)>, listener: SocketAddr, phase: SocketState) -> bool {
-    let (present, now) = (net::sockets_toward(listener, phase).unwrap_or_default(), Instant::now());
+fn look(sockets: &mut BTreeMap<u32, (Instant, Option<Instant>)>, listeners: &[SocketAddr], phase: SocketState) -> bool {
+    let present: Vec<_> =
+        listeners.iter().flat_map(|listener| net::sockets_toward(*listener, phase)).flatten().collect();
+    let now = Instant::now();
     sockets.values_mut().for_each(|(_, left)| *left = left.or(Some(now)));
     // The kernel's list may skip a socket once, so one that is seen again has never left.
     present.iter().for_each(|socket| sockets.entry(*socket).or_insert((now, None)).1 = None);

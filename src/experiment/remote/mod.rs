@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::target::{Known, Target};
 use crate::admin::Token;
 use crate::spec::yaml::{ConfigError, Node};
-use crate::spec::{Files, Guard, MatchContext, Protocol, Rule, Stage, read_name};
+use crate::spec::{Files, Guard, MatchContext, Protocol, Rule, read_name};
 use crate::units::Time;
 
 /// If the experiment dies, every sidecar is clean after this long.
@@ -52,12 +52,8 @@ impl Orders {
     pub fn read(node: &Node) -> Result<Orders, ConfigError> {
         let list = |key| node.list_at(key);
         let (rule_nodes, guard_nodes) = (list("rules")?, list("guards")?);
-        let read = |protocol| {
-            let context = MatchContext { protocol, stage: Stage::Request, routes: None };
-            Ok((Rule::read_all(rule_nodes, context)?, Guard::read_all(guard_nodes, context, false)?))
-        };
-        let (rules, guards) =
-            read(Protocol::Http).or_else(|error: ConfigError| read(Protocol::Tcp).map_err(|_| error))?;
+        let context = MatchContext::new(Protocol::Any);
+        let (rules, guards) = (Rule::read_all(rule_nodes, context)?, Guard::read_all(guard_nodes, context, false)?);
         // The names are sent along, so that the sidecars count under the ones that expectations use.
         let named = |(node, name): (&Node, &str)| node.with("name", Node::literal("", name)).to_json();
         let body = json!({

@@ -30,6 +30,11 @@ pub fn accept(listener: &Socket) -> io::Result<(Socket, SockAddr)> {
     listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)
 }
 
+/// The address to which the peer connected, as connection tracking has it.
+pub fn original_destination(socket: &Socket, peer: std::net::IpAddr) -> Option<std::net::SocketAddr> {
+    if peer.is_ipv4() { socket.original_dst_v4() } else { socket.original_dst_v6() }.ok()?.as_socket()
+}
+
 /// Resolves once the peer's FIN or RST has arrived, even behind unread data.
 pub async fn hangup(socket: &AsyncFd<Socket>) {
     // Of tokio's interests, only this one wakes for read-closed but not for readable.

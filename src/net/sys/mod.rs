@@ -26,6 +26,8 @@ use tokio::io::unix::AsyncFd;
 pub enum SocketState {
     Open = 1,
     Connecting = 2,
+    TimeWait = 6,
+    Listening = 10,
 }
 
 /// How far another program has got with ending its side of a connection.

@@ -15,25 +15,38 @@ const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const REQUEST_SIZE: usize = 72;
 /// Within a netlink header and `inet_diag_msg`.
 const STATE_AT: usize = 17;
-const PORT_AT: usize = 22;
-const ADDRESS_AT: usize = 40;
+const PORTS_AT: [usize; 2] = [20, 22];
+const ADDRESSES_AT: [usize; 2] = [24, 40];
 const INODE_AT: usize = 84;
-const LISTENING: u8 = 10;
+const LISTENING: u8 = SocketState::Listening as u8;
 /// FIN_WAIT1, FIN_WAIT2, LAST_ACK and CLOSING.
 const FIN_SENT: [u8; 4] = [4, 5, 9, 11];
 
-/// The inode of each socket of this network namespace that is in `phase` toward `listener`.
-pub fn sockets_toward(listener: SocketAddr, phase: SocketState) -> io::Result<Vec<u32>> {
+pub struct SocketRow {
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    pub inode: u32,
+}
+
+/// The inode of each socket of this network namespace that is in `state` toward `listener`.
+pub fn sockets_toward(listener: SocketAddr, state: SocketState) -> io::Result<Vec<u32>> {
+    Ok(list_sockets(&[state])?.iter().filter(|row| reaches(row.remote, listener)).map(|row| row.inode).collect())
+}
+
+/// The TCP sockets of this network namespace that are in one of `states`.
+pub fn list_sockets(states: &[SocketState]) -> io::Result<Vec<SocketRow>> {
+    let states = states.iter().map(|state| 1 << *state as u8).sum();
     let (mut found, mut answer) = (Vec::new(), vec![0; 32 << 10]);
     for family in [libc::AF_INET, libc::AF_INET6] {
-        let mut kernel = ask(family, libc::NLM_F_DUMP, 1 << phase as u8, &[])?;
+        let mut kernel = ask(family, libc::NLM_F_DUMP, states, &[])?;
         loop {
             let length = kernel.read(&mut answer)?;
             let mut rest = &answer[..length];
             while let Some((size, inode)) =
                 number_at(rest, 0).zip(number_at(rest, INODE_AT)).filter(|_| is_socket(rest))
             {
-                found.extend(target_of(rest, family).filter(|target| reaches(*target, listener)).map(|_| inode));
+                let ends = end_of(rest, family, 0).zip(end_of(rest, family, 1));
+                found.extend(ends.map(|(local, remote)| SocketRow { local, remote, inode }));
                 rest = rest.get((size as usize).max(INODE_AT).next_multiple_of(4)..).unwrap_or_default();
             }
             if !rest.is_empty() || length == 0 {
@@ -46,6 +59,18 @@ pub fn sockets_toward(listener: SocketAddr, phase: SocketState) -> io::Result<Ve
 
 /// The socket at the far end of one of our connections. `None` unless it is in this network namespace.
 pub fn peer_socket(ours: &Socket) -> Option<PeerSocket> {
+    Some(match state_and_inode_of_peer(ours)? {
+        (_, 0) => PeerSocket::Closed,
+        (state, _) if FIN_SENT.contains(&state) => PeerSocket::HalfClosed,
+        _ => PeerSocket::Open,
+    })
+}
+
+pub fn inode_of_peer(ours: &Socket) -> Option<u64> {
+    state_and_inode_of_peer(ours).map(|(_, inode)| inode.into())
+}
+
+fn state_and_inode_of_peer(ours: &Socket) -> Option<(u8, u32)> {
     let (from, to) = (ours.peer_addr().ok()?.as_socket()?, ours.local_addr().ok()?.as_socket()?);
     let octets = |address: SocketAddr| match address.ip().to_canonical() {
         IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
@@ -57,13 +82,8 @@ pub fn peer_socket(ours: &Socket) -> Option<PeerSocket> {
     let mut answer = [0; 256];
     let length = ask(family, 0, u32::MAX, &id).ok()?.read(&mut answer).ok()?;
     let answer = Some(&answer[..length]).filter(|answer| is_socket(answer))?;
-    match (*answer.get(STATE_AT)?, number_at(answer, INODE_AT)?) {
-        // Without a connection, the kernel answers with whatever listens on that port.
-        (LISTENING, _) => None,
-        (_, 0) => Some(PeerSocket::Closed),
-        (state, _) if FIN_SENT.contains(&state) => Some(PeerSocket::HalfClosed),
-        _ => Some(PeerSocket::Open),
-    }
+    // Without a connection, the kernel answers with whatever listens on that port.
+    answer.get(STATE_AT).copied().filter(|state| *state != LISTENING).zip(number_at(answer, INODE_AT))
 }
 
 /// Returns the socket from which to read the answer.
@@ -79,8 +99,10 @@ fn ask(family: i32, flags: i32, states: u32, id: &[u8]) -> io::Result<Socket> {
     kernel.send(&request).map(|_| kernel)
 }
 
-fn target_of(socket: &[u8], family: i32) -> Option<SocketAddr> {
-    let (port, address) = (u16::from_be_bytes(*socket.get(PORT_AT..)?.first_chunk()?), socket.get(ADDRESS_AT..)?);
+/// `end` is 0 for the socket's own address, and 1 for its peer's.
+fn end_of(socket: &[u8], family: i32, end: usize) -> Option<SocketAddr> {
+    let (port, address) =
+        (u16::from_be_bytes(*socket.get(PORTS_AT[end]..)?.first_chunk()?), socket.get(ADDRESSES_AT[end]..)?);
     Some(match family {
         libc::AF_INET => (*address.first_chunk::<4>()?, port).into(),
         _ => (*address.first_chunk::<16>()?, port).into(),

@@ -61,6 +61,10 @@ pub fn sockets_toward(_: std::net::SocketAddr, _: super::SocketState) -> io::Res
     Err(io::ErrorKind::Unsupported.into())
 }
 
+pub fn original_destination(_: &Socket, _: std::net::IpAddr) -> Option<std::net::SocketAddr> {
+    None
+}
+
 pub fn peer_socket(_: &Socket) -> Option<super::PeerSocket> {
     None
 }

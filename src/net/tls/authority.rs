@@ -1,4 +1,4 @@
-//! The local certificate authority behind `tls: auto`. It is kept on disk, so that it has to be trusted only once.
+//! The certificate authorities behind `tls: auto`.
 
 use std::error::Error;
 use std::fs;
@@ -11,6 +11,7 @@ use std::time::Duration;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
 };
+use rustls::pki_types::CertificateDer;
 use tempfile::NamedTempFile;
 
 use super::{Identity, certificates, identity};
@@ -19,19 +20,23 @@ const DAY: Duration = Duration::from_secs(86_400);
 
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
-    /// The certificate that callers have to trust.
-    pub certificate: PathBuf,
 }
 
 impl Authority {
-    /// Opens the authority in `folder`, making it on first use.
-    pub fn open(folder: &Path) -> Result<Authority, Box<dyn Error>> {
+    /// Makes one whose key is only in memory. Also returns the certificate that callers have to trust.
+    pub fn for_one_run() -> Result<(Authority, CertificateDer<'static>), Box<dyn Error>> {
+        let (key, params) = (KeyPair::generate()?, authority_params("tarpit CA for one run")?);
+        let certificate = params.self_signed(&key)?.into();
+        Ok((Authority { issuer: Issuer::new(params, key) }, certificate))
+    }
+
+    /// Opens the one in `folder`, making it on first use, so that callers have to trust it only once. Also returns its
+    /// certificate's file.
+    pub fn open(folder: &Path) -> Result<(Authority, PathBuf), Box<dyn Error>> {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         let key = read_or_create(&folder.join("ca-key.pem"), 0o600, || Ok(KeyPair::generate()?.serialize_pem()))?;
         let key = KeyPair::from_pem(&key)?;
-        let mut params = params("tarpit local CA", Vec::new(), 3_650)?;
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let params = authority_params("tarpit local CA")?;
         let certificate = folder.join("ca.pem");
         let sign = || Ok(params.self_signed(&key)?.pem());
         let stored = certificates(&read_or_create(&certificate, 0o644, sign)?).unwrap_or_default();
@@ -43,7 +48,7 @@ impl Authority {
                 certificate.display()
             );
         }
-        Ok(Authority { issuer: Issuer::new(params, key), certificate })
+        Ok((Authority { issuer: Issuer::new(params, key) }, certificate))
     }
 
     pub fn issue(&self, names: Vec<String>) -> Result<Identity, Box<dyn Error>> {
@@ -55,6 +60,13 @@ impl Authority {
         let certificate = params.signed_by(&key, &self.issuer)?;
         Ok(identity(vec![certificate.into()], &key.serialize_pem())?)
     }
+}
+
+fn authority_params(subject: &str) -> Result<CertificateParams, Box<dyn Error>> {
+    let mut params = params(subject, Vec::new(), 3_650)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    Ok(params)
 }
 
 fn params(subject: &str, names: Vec<String>, days: u32) -> Result<CertificateParams, Box<dyn Error>> {

@@ -25,6 +25,8 @@ static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
 /// Whose certificates are accepted.
 pub enum Trust {
     System,
+    /// The system's, and those that this environment tells any runtime to trust.
+    AsPrograms,
     Only(Certificates),
     Anyone,
 }
@@ -32,15 +34,21 @@ pub enum Trust {
 /// The protocols to offer by ALPN, unless the configuration names its own.
 pub type Offer<'a> = &'a [&'a [u8]];
 
+#[derive(Clone)]
 pub struct UpstreamTls {
     config: ClientConfig,
-    name: ServerName<'static>,
+    /// `None` until [`UpstreamTls::toward`] gives one.
+    name: Option<ServerName<'static>>,
 }
 
 impl UpstreamTls {
-    pub fn new(name: &str, trust: Trust, identity: Option<Identity>, protocols: &[String]) -> Result<Self, String> {
-        let name =
-            ServerName::try_from(name.to_owned()).map_err(|_| format!("`{name}` is not a valid TLS server name"))?;
+    pub fn new(
+        name: Option<&str>,
+        trust: Trust,
+        identity: Option<Identity>,
+        protocols: &[String],
+    ) -> Result<Self, String> {
+        let name = name.map(server_name).transpose()?;
         let verifier = match trust {
             Trust::System if SYSTEM_ROOTS.is_empty() => {
                 return Err(
@@ -48,6 +56,11 @@ impl UpstreamTls {
                 );
             }
             Trust::System => Verifier { roots: Some(SYSTEM_ROOTS.clone()), given: Vec::new() },
+            Trust::AsPrograms => {
+                let (mut roots, given) = (RootCertStore::empty(), super::trust::trusted_by_programs().to_vec());
+                roots.add_parsable_certificates(given.iter().cloned());
+                Verifier { roots: Some(Arc::new(roots)), given }
+            }
             Trust::Only(given) => Verifier { roots: Some(roots(&given)?), given },
             Trust::Anyone => Verifier { roots: None, given: Vec::new() },
         };
@@ -64,12 +77,20 @@ impl UpstreamTls {
         Ok(UpstreamTls { config, name })
     }
 
+    /// These settings for the server `name`, unless they name a server themselves.
+    pub fn toward(&self, name: &str) -> Result<UpstreamTls, String> {
+        Ok(UpstreamTls {
+            name: Some(self.name.clone().map_or_else(|| server_name(name), Ok)?),
+            config: self.config.clone(),
+        })
+    }
+
     pub async fn secure(&self, socket: &Socket, offer: Offer<'_>) -> io::Result<()> {
         let mut config = self.config.clone();
         if config.alpn_protocols.is_empty() {
             config.alpn_protocols = offer.iter().map(|name| name.to_vec()).collect();
         }
-        socket.connect_tls(Arc::new(config), self.name.clone()).await
+        socket.connect_tls(Arc::new(config), self.name.clone().ok_or(io::ErrorKind::InvalidInput)?).await
     }
 
     /// Whether a handshake failed because the upstream speaks none of the protocols on offer.
@@ -77,6 +98,10 @@ impl UpstreamTls {
         let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
         matches!(cause, Some(Error::AlertReceived(AlertDescription::NoApplicationProtocol)))
     }
+}
+
+fn server_name(name: &str) -> Result<ServerName<'static>, String> {
+    ServerName::try_from(name.to_owned()).map_err(|_| format!("`{name}` is not a valid TLS server name"))
 }
 
 /// The usual checks, except that a certificate given as the CA may also be the server's own.

@@ -2,18 +2,22 @@
 
 mod authority;
 mod client;
+mod hello;
 mod server;
+mod trust;
 
 use std::sync::{Arc, LazyLock};
 
 pub use authority::Authority;
 pub use client::{Offer, Trust, UpstreamTls};
+pub use hello::Hello;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use rustls::{CertificateError, InconsistentKeys, RootCertStore};
 pub use server::server_config;
+pub use trust::TrustFiles;
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));

@@ -40,6 +40,7 @@ impl Next for Attempts<'_> {
 
 impl Waiter for Attempts<'_> {
     fn queued(&self) -> impl Sized {
+        self.exchange.downstream.close_unused_upstream();
         let mut holder = Holder::new(self.exchange);
         holder.set(Hold::Queued, Waker::noop());
         holder
@@ -90,6 +91,7 @@ impl Attempts<'_> {
         let chain = std::mem::take(&mut plan.request);
         let may_upgrade = head.method == Method::CONNECT || head.headers.contains_key(UPGRADE);
         if !chain.is_clear() {
+            self.exchange.downstream.close_unused_upstream();
             let mut faulted = Faulted::new(self.exchange, Side::Request, chain, body, may_upgrade);
             faulted.pass_head().await?;
             if head.headers.contains_key(EXPECT) {
@@ -122,6 +124,6 @@ impl Attempts<'_> {
     }
 
     pub fn traffic<'a>(&'a self, head: &'a Parts) -> Traffic<'a> {
-        Traffic::request(self.client, head).on_route(self.exchange.route())
+        Traffic::request(self.client, head).by(self.exchange.downstream.caller()).on_route(self.exchange.route())
     }
 }

@@ -36,7 +36,7 @@ pub async fn answer(
     let exchange = ExchangeGuard::new(
         downstream,
         &downstream.destination.snapshot.load(),
-        &Traffic::request(downstream.peer.ip(), &head),
+        &Traffic::request(downstream.peer.ip(), &head).by(downstream.caller()),
         Instant::now(),
     );
     let is_head = head.method == Method::HEAD;
@@ -59,6 +59,7 @@ pub async fn answer(
             (response, Outcome::Forwarded)
         }
         Err(Abort { ending: Ending::Respond(reply), blame }) => {
+            downstream.close_unused_upstream();
             (local_reply::response(&reply, &blame, exchange.is_grpc), outcome_of(&blame))
         }
         Err(abort) => {

@@ -27,7 +27,7 @@ pub struct SpoolTransport {
 
 impl SpoolTransport {
     pub fn new(frontend: Arc<Frontend>, destination: Arc<Destination>, upstream: Arc<Upstream>) -> SpoolTransport {
-        let downstream = Downstream::new(frontend, destination, (Ipv4Addr::LOCALHOST, 0).into());
+        let downstream = Downstream::new(frontend, destination, (Ipv4Addr::LOCALHOST, 0).into(), None);
         SpoolTransport { upstreams: Upstreams::pinned(&downstream, upstream.clone()), upstream }
     }
 }

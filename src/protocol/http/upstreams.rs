@@ -129,6 +129,7 @@ impl Upstreams {
         };
         match origin {
             Some(origin) => redirect::rewrite(response.headers_mut(), config, &origin),
+            None if self.downstream.original.is_some() => {}
             None if response.status().is_redirection() && redirect::leads_round(response.headers(), config) => {
                 destination.warn("redirect", REDIRECT_ADVICE)
             }
@@ -171,8 +172,7 @@ impl Upstreams {
     }
 
     fn current_upstream(&self) -> Arc<Upstream> {
-        let current =
-            self.pinned.clone().unwrap_or_else(|| self.downstream.destination.snapshot.load().upstream.clone());
+        let current = self.pinned.clone().unwrap_or_else(|| self.downstream.upstream());
         let mut connections = self.connections.borrow_mut();
         if !connections.upstream.as_ref().is_some_and(|known| Arc::ptr_eq(known, &current)) {
             *connections = Connections {

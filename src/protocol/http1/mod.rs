@@ -4,6 +4,7 @@ mod body;
 mod client;
 mod departure;
 mod driver;
+mod proxy_client;
 mod server;
 mod target;
 mod wire;

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use super::proxy_client;
 use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
@@ -68,10 +69,18 @@ pub async fn serve(accepted: &Connection) -> End {
     };
 
     let (mut hyper, mut closing, mut shrinking) = (None, None, Alarm::default());
+    let proxy_client = downstream.original.as_deref().filter(|original| original.is_proxy_client);
     let result = poll_fn(|cx| {
         loop {
-            if hyper.is_none() && session.may_stay_parked(cx) {
-                return Poll::Pending;
+            if hyper.is_none() {
+                let has_request = match proxy_client.map(|original| proxy_client::poll_moved_on(cx, socket, original)) {
+                    Some(Poll::Ready(true)) => return Poll::Ready(Ok(())),
+                    Some(polled) => polled.is_ready(),
+                    None => socket.poll_starts_with(cx, b"G").is_ready(),
+                };
+                if !has_request && !session.is_to_close(cx) {
+                    return Poll::Pending;
+                }
             }
             let mut connection = Pin::new(hyper.get_or_insert_with(start_hyper));
             session.wire.awaits_input.set(false);
@@ -97,7 +106,9 @@ pub async fn serve(accepted: &Connection) -> End {
             if closing.is_some() {
                 return Poll::Pending;
             }
-            if session.poll_shrink(cx, &mut shrinking).is_ready() {
+            // The next request to the gateway has to be looked at before hyper takes it.
+            let must_look = proxy_client.is_some() && session.is_between_requests() && !session.is_to_close(cx);
+            if must_look || session.poll_shrink(cx, &mut shrinking).is_ready() {
                 hyper.take().into_iter().for_each(|hyper| socket.unread(&hyper.into_parts().read_buf));
                 continue;
             }
@@ -141,18 +152,18 @@ pub async fn serve(accepted: &Connection) -> End {
 }
 
 impl Session {
-    /// Whether nothing has happened that hyper is needed for.
-    fn may_stay_parked(&self, cx: &mut Context<'_>) -> bool {
-        self.wire.socket.poll_starts_with(cx, b"G").is_pending()
-            && self.upstreams.poll_lost(cx).is_pending()
-            && !self.upstreams.downstream.is_draining()
+    fn is_to_close(&self, cx: &mut Context<'_>) -> bool {
+        self.upstreams.poll_lost(cx).is_ready() || self.upstreams.downstream.is_draining()
+    }
+
+    fn is_between_requests(&self) -> bool {
+        self.wire.position.get() == Position::Start && self.wire.is_flushed()
     }
 
     /// hyper keeps the buffers of a large transfer for as long as the connection lives. So once such a connection has
     /// been idle for a moment, hyper is taken off it until the next request. Resolves when that is due.
     fn poll_shrink(&self, cx: &mut Context<'_>, alarm: &mut Alarm) -> Poll<()> {
-        let is_between_requests = self.wire.position.get() == Position::Start && self.wire.is_flushed();
-        if !is_between_requests || !(self.wire.has_grown.get() || self.upstreams.has_grown()) {
+        if !self.is_between_requests() || !(self.wire.has_grown.get() || self.upstreams.has_grown()) {
             return Poll::Pending;
         }
         let due = self.shrinks_at.get().unwrap_or_else(|| Instant::now() + SHRINK_AFTER);
@@ -212,11 +223,17 @@ impl Session {
             true => Body::default(),
             false => Body::new(Upload::new(incoming, &self.upload, &self.wire)),
         };
-        self.respond(Box::new(head), body)
+        let is_carried = proxy_client::prepare(&mut head, &self.upstreams.downstream);
+        self.respond(is_carried.then(|| Box::new(head)), body)
     }
 
-    async fn respond(&self, head: Box<Parts>, body: Body) -> Result<Response<Outgoing<ResponseBody>>, &'static str> {
+    async fn respond(
+        &self,
+        head: Option<Box<Parts>>,
+        body: Body,
+    ) -> Result<Response<Outgoing<ResponseBody>>, &'static str> {
         poll_fn(|_| self.wire.poll_flushed()).await;
+        let head = head.ok_or("the request is for another connection")?;
         self.wire.owes_nothing.set(false);
         let (version, is_connect) = (head.version, head.method == Method::CONNECT);
         let expects_continue = !body.is_end() && head.headers.contains_key(EXPECT);

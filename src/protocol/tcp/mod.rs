@@ -41,7 +41,7 @@ pub async fn tunnel(connection: &Connection, upstream: Socket, chains: [FaultCha
 }
 
 async fn dial(Connection { downstream, socket }: &Connection, turns: &mut Turns) -> Result<Socket, Abort> {
-    let (upstream, agreed) = (downstream.destination.snapshot.load().upstream.clone(), socket.protocol());
+    let (upstream, agreed) = (downstream.upstream(), socket.protocol());
     let offer: Vec<&[u8]> = agreed.iter().map(Vec::as_slice).collect();
     let offers = [&offer[..]];
     let mut connect = std::pin::pin!(downstream.connect(&upstream, &offers));

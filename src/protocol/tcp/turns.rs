@@ -16,7 +16,7 @@ use crate::relay::connection::PROMPT_FIN;
 use crate::relay::downstream::Downstream;
 use crate::relay::{Event, ExchangeGuard, Holder, Side, Snapshot, outcome_of};
 use crate::rule::Drawn;
-use crate::spec::{Stage, Traffic};
+use crate::spec::Stage;
 
 /// A turn that may need no reply is in flight for this long, and again if a reply does come.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);
@@ -243,8 +243,7 @@ impl Turns {
             return;
         }
         (rules.snapshot, rules.draw_again_at) = (Arc::clone(&current), current.rules.next_change_for_connections(now));
-        let firings =
-            current.rules.for_connection(&Traffic::connection(self.downstream.peer.ip()), now, &mut rules.drawn);
+        let firings = current.rules.for_connection(&self.downstream.traffic(), now, &mut rules.drawn);
         self.add(firings, false);
     }
 
@@ -257,15 +256,13 @@ impl Turns {
         self.turn = Some(turn);
         self.start_timeouts(now);
         let Some(Rules { snapshot, .. }) = &self.rules else { return };
-        self.add(snapshot.rules.for_turn(&Traffic::connection(self.downstream.peer.ip()), now), true);
+        self.add(snapshot.rules.for_turn(&self.downstream.traffic(), now), true);
     }
 
     fn start_timeouts(&self, now: Instant) {
         let (Some(turn), Some(Rules { snapshot, .. })) = (&self.turn, &self.rules) else { return };
         turn.exchange.clear_deadline();
-        for guard in
-            snapshot.guards.iter().filter(|guard| guard.covers(&Traffic::connection(self.downstream.peer.ip())))
-        {
+        for guard in snapshot.guards.iter().filter(|guard| guard.covers(&self.downstream.traffic())) {
             guard.turn_limit().inspect(|limit| turn.exchange.set_deadline(now + *limit, guard));
         }
     }
@@ -292,13 +289,7 @@ impl Turns {
             if self.needs_reply { Silence::Waiting } else { Silence::Unclear },
             self.downstream.destination.snapshot.load(),
         );
-        let exchange = ExchangeGuard::expecting(
-            silence,
-            &self.downstream,
-            &snapshot,
-            &Traffic::connection(self.downstream.peer.ip()),
-            now,
-        );
+        let exchange = ExchangeGuard::expecting(silence, &self.downstream, &snapshot, &self.downstream.traffic(), now);
         Wait { holder: Holder::new(&exchange), exchange }
     }
 }

@@ -6,7 +6,8 @@
  * @typedef {{ count: number, seconds: number }} Sum
  * @typedef {{ name: string, description: string, armed: boolean, matched: number, fired: number, active: number,
  *   expires_in_seconds: number | null }} Rule
- * @typedef {{ name: string, listen: string, upstream: string, in_flight: number, stuck: number,
+ * @typedef {{ name: string, listen: string | null, upstream: string, intercept?: { patterns: string },
+ *   in_flight: number, stuck: number,
  *   oldest_in_flight_seconds: number, requests: Record<string, number>, latency: Sum, upstream_latency: Sum,
  *   rules: Rule[], guards: { description: string }[] }} ProxyStatus
  * @typedef {(now: ProxyStatus, before: ProxyStatus, seconds: number) => number | null} Reading
@@ -212,7 +213,8 @@ function card(/** @type {string} */ name) {
   const update = (status, at) => {
     const oldest = status.stuck > 0 ? [`oldest call ${time(status.oldest_in_flight_seconds * 1000)}`] : [];
     const guards = status.guards.map((guard) => guard.description);
-    note.textContent = [`${status.listen} → ${status.upstream}`, ...guards, ...oldest].join(" · ");
+    const path = status.intercept ? `intercepts ${status.intercept.patterns}` : `${status.listen} → ${status.upstream}`;
+    note.textContent = [path, ...guards, ...oldest].join(" · ");
     // An answer that follows a click comes too soon to give a rate.
     if (last && at - last.at < 0.5) return;
     const before = last;

@@ -29,6 +29,7 @@ pub use throttle::Pace;
 
 use super::pool::PoolSize;
 use super::yaml::{ConfigError, Fields, Node};
+use crate::spec::protocol::Protocol;
 use crate::units::{Percent, Time};
 
 type Reader = fn(&Node, Protocol) -> Result<(Point, Step), ConfigError>;
@@ -46,13 +47,6 @@ const KINDS: &[(&str, Reader)] = &[
     ("outage", outage::read),
     ("starve", starve::read),
 ];
-
-/// What a proxy understands of its traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
-    Http,
-    Tcp,
-}
 
 #[derive(Clone, PartialEq)]
 pub struct Fault {
@@ -118,7 +112,7 @@ impl Fault {
 
     /// Checks the protocol for a fault that was built in code, and so skipped the readers' checks.
     pub fn suits(&self, protocol: Protocol) -> bool {
-        protocol == Protocol::Tcp || !matches!(self.step, Step::Discard(_))
+        protocol != Protocol::Http || !matches!(self.step, Step::Discard(_))
     }
 
     /// Whether the fault applies only to gRPC calls.
@@ -136,7 +130,7 @@ fn fields<'a>(node: &'a Node, main: &'a str, known: &[&[&str]]) -> Result<Fields
 fn refuse_on_tcp(fields: &Fields, keys: &[&str], protocol: Protocol) -> Result<(), ConfigError> {
     match protocol {
         Protocol::Tcp => fields.forbid(keys, "needs an HTTP upstream, and this one is raw TCP"),
-        Protocol::Http => Ok(()),
+        _ => Ok(()),
     }
 }
 

@@ -6,6 +6,7 @@ mod retry;
 mod spool;
 mod timeout;
 
+use crate::spec::protocol::{Protocol, Protocols};
 use std::fmt;
 use std::sync::Arc;
 
@@ -15,7 +16,6 @@ pub use retry::{Retry, RetryOn};
 pub use spool::{ReplyTo, SpoolConfig};
 pub use timeout::Timeout;
 
-use super::fault::Protocol;
 use super::rule::{MatchContext, Matcher, read_name, read_named};
 use super::yaml::{ConfigError, Node};
 
@@ -28,6 +28,8 @@ pub struct Guard {
     pub name: Arc<str>,
     pub matcher: Matcher,
     pub kind: Kind,
+    /// The protocols that it makes sense for. Connections in any other skip it.
+    pub protocols: Protocols,
     /// Whether a spool also stores GETs and other safe methods.
     pub spools_reads: bool,
 }
@@ -44,7 +46,12 @@ pub enum Kind {
 impl Guard {
     /// `is_local` means that the guards come from files or flags, not the API, and so may name a folder.
     pub fn read_all(nodes: &[Node], context: MatchContext, is_local: bool) -> Result<Vec<Guard>, ConfigError> {
-        read_named(nodes, ("guards", MAX_GUARDS), |node| Guard::read(node, context, is_local), |guard| &mut guard.name)
+        let read = |node: &Node| {
+            let read = |protocol| Guard::read(node, MatchContext { protocol, ..context }, is_local);
+            let ((guard, is_named), protocols) = context.protocol.read_for_each(read)?;
+            Ok((Guard { protocols, ..guard }, is_named))
+        };
+        read_named(nodes, ("guards", MAX_GUARDS), read, |guard| &mut guard.name)
     }
 
     /// Also returns whether it was given a name. Without one, it is named after its kind.
@@ -73,7 +80,13 @@ impl Guard {
         let name = fields.read("name", read_name)?;
         let matcher = fields.with("match", |node| Matcher::read(node, context))?.unwrap_or_default();
         Ok((
-            Guard { name: name.as_deref().unwrap_or(key).into(), spools_reads: matcher.selects(), matcher, kind },
+            Guard {
+                name: name.as_deref().unwrap_or(key).into(),
+                spools_reads: matcher.selects(),
+                matcher,
+                kind,
+                protocols: Protocols::default(),
+            },
             name.is_some(),
         ))
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::spec::fault::Protocol;
+use crate::spec::protocol::Protocol;
 use crate::spec::yaml::{ConfigError, Node};
 use crate::units;
 use crate::units::Time;

@@ -8,7 +8,8 @@ use http::{HeaderMap, StatusCode};
 
 use super::{MatchContext, Matcher, Rule};
 use crate::grpc::is_grpc;
-use crate::spec::fault::{Ending, Fault, Latency, LocalReply, Offset, Pace, Point, Protocol, Stage, Step};
+use crate::spec::fault::{Ending, Fault, Latency, LocalReply, Offset, Pace, Point, Stage, Step};
+use crate::spec::protocol::Protocol;
 use crate::spec::yaml::{ConfigError, Node};
 use crate::units::Time;
 use crate::{grpc, units};
@@ -41,6 +42,7 @@ pub fn read_envoy_rules(node: &Node, context: MatchContext) -> Result<Vec<Rule>,
         let fault = Fault { kind, point, step: Step::Delay(Latency::Fixed(Duration::ZERO)) };
         Rule {
             matcher: matcher.clone(),
+            protocols: [Protocol::Http].into_iter().collect(),
             chance,
             max_active,
             from_headers: Some(from_headers),

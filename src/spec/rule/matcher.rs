@@ -12,7 +12,8 @@ use super::clue::{Clue, Field, octets};
 use super::pattern::{Pattern, Subject};
 use super::{Statuses, Traffic};
 use crate::grpc::is_grpc;
-use crate::spec::fault::{Protocol, Stage};
+use crate::spec::fault::Stage;
+use crate::spec::protocol::Protocol;
 use crate::spec::yaml::{ConfigError, Fields, Node, unknown};
 
 const MATCHES_ALL: &str =
@@ -25,6 +26,14 @@ pub struct MatchContext<'a> {
     pub stage: Stage,
     /// The proxy's route names. With `None`, any name is accepted.
     pub routes: Option<&'a [String]>,
+    pub knows_callers: bool,
+}
+
+impl MatchContext<'_> {
+    /// For a proxy of which only the protocol is known.
+    pub fn new(protocol: Protocol) -> Self {
+        MatchContext { protocol, stage: Stage::Request, routes: None, knows_callers: true }
+    }
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -42,6 +51,7 @@ enum Condition {
     Header(HeaderName, Vec<Pattern>),
     Query(String, Vec<Pattern>),
     Client(Vec<IpNet>),
+    Caller(Vec<Pattern>),
     Route(Vec<String>),
     Grpc(Vec<Pattern>),
 }
@@ -54,8 +64,8 @@ pub enum Verdict {
 }
 
 impl Matcher {
-    pub const KEYS: [&str; 10] =
-        ["method", "path", "host", "headers", "query", "route", "grpc", "status", "client", "not"];
+    pub const KEYS: [&str; 11] =
+        ["method", "path", "host", "headers", "query", "route", "grpc", "status", "client", "caller", "not"];
 
     pub fn read(node: &Node, context: MatchContext) -> Result<Matcher, ConfigError> {
         Matcher::from_fields(&Matcher::filled(node)?.fields(&Matcher::KEYS)?, context)
@@ -86,14 +96,18 @@ impl Matcher {
             (_, Stage::Request) => fields.forbid(&["status"], "is known only to a fault with `at: response`")?,
             (_, Stage::Response) => {}
         }
+        if !context.knows_callers {
+            fields.forbid(&["caller"], "is known only to a proxy with `intercept`: here, match on `client`")?;
+        }
         let patterns = |node: &Node, subject| node.one_or_more(|node| Pattern::read(node, subject));
         let mut conditions = Vec::new();
         conditions.extend(fields.with("path", |node| patterns(node, Subject::Path))?.map(Condition::Path));
         conditions.extend(fields.with("method", |node| each(node, read_method))?.map(Condition::Method));
         conditions.extend(fields.with("route", |node| each(node, |name| route(name, context)))?.map(Condition::Route));
-        conditions.extend(fields.with("client", |node| each(node, network))?.map(Condition::Client));
+        conditions.extend(fields.with("client", |node| each(node, read_network))?.map(Condition::Client));
         conditions.extend(fields.with("grpc", |node| each(node, grpc_method))?.map(Condition::Grpc));
         conditions.extend(fields.with("host", |node| patterns(node, Subject::Host))?.map(Condition::Host));
+        conditions.extend(fields.with("caller", |node| patterns(node, Subject::Text))?.map(Condition::Caller));
         let entries = |key| {
             fields.with(key, |node| match node.entries()? {
                 [] => Err(node.error(MATCHES_ALL)),
@@ -143,6 +157,7 @@ impl Matcher {
                 Condition::Host(hosts) => (Field::Host, ways_to_file(hosts)),
                 // HTTP/2 sends the host as `:authority`, not as a header.
                 Condition::Header(HOST, _) => return None,
+                Condition::Caller(_) => return None,
                 Condition::Header(name, values) => (Field::Header(name.clone()), ways_to_file(values)),
                 Condition::Query(name, values) => (Field::Query(name.clone()), ways_to_file(values)),
                 Condition::Client(networks) => (Field::Client, vec![networks.iter().map(whole_bytes).collect()]),
@@ -179,6 +194,9 @@ impl Condition {
         let any = |patterns: &[Pattern], text: &[u8]| patterns.iter().any(|pattern| pattern.matches(text));
         match (self, traffic.request) {
             (Condition::Client(networks), _) => networks.iter().any(|network| network.contains(&traffic.client)),
+            (Condition::Caller(names), _) => {
+                traffic.caller.is_some_and(|caller| caller.has_name(|name| any(names, name.as_bytes())))
+            }
             (_, None) => false,
             (Condition::Path(paths), _) => {
                 any(paths, traffic.path) || traffic.decoded_path.iter().any(|path| any(paths, path))
@@ -248,7 +266,8 @@ fn route(name: &str, context: MatchContext) -> Result<String, String> {
     }
 }
 
-fn network(text: &str) -> Result<IpNet, String> {
+pub fn read_network(text: &str) -> Result<IpNet, String> {
+    let text = text.trim();
     let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
     network.map_err(|_| format!("`{text}` is not an address or a range such as `10.0.0.0/8`"))
 }
@@ -276,6 +295,7 @@ impl fmt::Display for Matcher {
             Condition::Header(name, values) => format!("header {name}{}", secret(values)),
             Condition::Query(name, values) => format!("query {name}{}", secret(values)),
             Condition::Client(networks) => format!("client {}", any(networks)),
+            Condition::Caller(names) => format!("caller {}", any(names)),
             Condition::Route(names) => format!("route {}", any(names)),
             Condition::Grpc(methods) => format!("grpc {}", any(methods)),
         });

@@ -15,14 +15,15 @@ use std::sync::Arc;
 
 pub use clue::{Clue, Field, octets};
 pub use envoy::read_envoy_rules;
-pub use matcher::{MatchContext, Matcher, Verdict, authority, host_forms, read_method};
+pub use matcher::{MatchContext, Matcher, Verdict, authority, host_forms, read_method, read_network};
 pub use schedule::Schedule;
 use siphasher::sip::SipHasher13;
 pub use statuses::Statuses;
 pub use traffic::Traffic;
 
-use super::fault::{Fault, Point, Protocol, Stage, Step};
+use super::fault::{Fault, Point, Stage, Step};
 use super::yaml::{ConfigError, Fields, Node};
+use crate::spec::protocol::{Protocol, Protocols};
 use crate::units;
 use crate::units::Percent;
 
@@ -37,6 +38,8 @@ pub struct Rule {
     pub name: Arc<str>,
     pub fault: Arc<Fault>,
     written: Written,
+    /// The protocols that it makes sense for. Connections in any other skip it.
+    pub protocols: Protocols,
     pub matcher: Matcher,
     pub chance: Option<f64>,
     pub every: Option<u64>,
@@ -67,6 +70,13 @@ impl Rule {
 
     /// Also returns whether it was given a name.
     pub fn read(node: &Node, context: MatchContext) -> Result<(Rule, bool), ConfigError> {
+        let ((rule, is_named), protocols) = context
+            .protocol
+            .read_for_each(|protocol| Rule::read_for_one(node, MatchContext { protocol, ..context }))?;
+        Ok((Rule { protocols, ..rule }, is_named))
+    }
+
+    fn read_for_one(node: &Node, context: MatchContext) -> Result<(Rule, bool), ConfigError> {
         refuse_misplaced_keys(node)?;
         let known: Vec<&str> = Fault::keys().chain(KEYS).chain(Schedule::KEYS).collect();
         let fields = node.fields(&known)?;
@@ -98,6 +108,7 @@ impl Rule {
     pub fn always(name: &str, fault: Fault) -> Rule {
         Rule {
             name: name.into(),
+            protocols: Protocol::KNOWN.into_iter().filter(|protocol| fault.suits(*protocol)).collect(),
             fault: Arc::new(fault),
             written: Written::default(),
             matcher: Matcher::default(),

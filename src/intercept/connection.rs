@@ -1,0 +1,168 @@
+//! The life of an intercepted connection: faults at `accept`, recognising its protocol and name, TLS, and the relay.
+
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use super::interceptor::Interceptor;
+use super::table::Claim;
+use crate::net::timer::Alarm;
+use crate::net::tls::{Hello, UpstreamTls};
+use crate::net::{Caller, End, Endpoint, Instant, Resolution, Socket};
+use crate::protocol::greeting::Greeting;
+use crate::proxy::{draw_at_accept, pass_accept, supervise};
+use crate::relay::downstream::Downstream;
+use crate::relay::{Connection, Destination, Dial, Frontend, Original, Upstream};
+use crate::spec::{Protocol, Scheme, UpstreamConfig};
+
+/// If the beginning of a request line is followed by this much silence, it was not one.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+pub struct Intercepted {
+    pub interceptor: Arc<Interceptor>,
+    pub socket: Socket,
+    pub peer: SocketAddr,
+    pub caller: Arc<Caller>,
+    /// What the caller asked for, and the addresses of that.
+    pub endpoint: Endpoint,
+    pub addresses: Resolution,
+    /// `None` relays it untouched.
+    pub claim: Option<Arc<Claim>>,
+    /// The address, while the connection's first bytes may yet show which name it stands for.
+    pub unnamed: Option<SocketAddr>,
+}
+
+impl Intercepted {
+    /// Connects to the upstream once it is polled.
+    pub fn dial(&self) -> Dial {
+        let upstream = self.upstream(Scheme::Tcp, None);
+        Box::pin(async move { upstream.dial(None, None, &[]).await })
+    }
+
+    /// `dial` is `None` for plain HTTP to the gateway. Returns whether that caller has a request for another host next.
+    pub async fn serve(mut self, dial: Option<Dial>) -> bool {
+        let original = Rc::new(Original::new(self.caller.clone(), self.upstream(Scheme::Tcp, None), dial));
+        loop {
+            let frontend = Arc::new(Frontend { address: self.peer, tls: None });
+            let downstream = Downstream::new(frontend, self.destination().clone(), self.peer, Some(original.clone()));
+            let connection = Connection::new(downstream, self.socket.clone());
+            match supervise(&connection, || self.relay(&connection, &original)).await {
+                Some(claim) if !original.has_moved_on.get() => (self.claim, self.unnamed) = (claim, None),
+                _ => return original.has_moved_on.get(),
+            }
+        }
+    }
+
+    /// Returns the claim under which to start again, or else how the connection is to end.
+    async fn relay(&self, connection: &Connection, original: &Original) -> Result<Option<Arc<Claim>>, End> {
+        if self.claim.as_ref().is_some_and(|claim| !claim.is_enabled) {
+            return Err(End::Reset);
+        }
+        self.destination().usage.lock().note_connection(&self.caller);
+        let at_accept = draw_at_accept(&connection.downstream);
+        if !at_accept.is_clear() {
+            Box::pin(pass_accept(connection, at_accept)).await?;
+        }
+        let mut greeting =
+            if original.is_proxy_client { Greeting::Http1(None) } else { self.recognise(connection, original).await };
+        if let Some(address) = self.unnamed {
+            let claim = Box::pin(self.interceptor.claim_by_greeting(address, &greeting)).await;
+            if claim.as_ref().map(|claim| Arc::as_ptr(&claim.destination))
+                != self.claim.as_ref().map(|claim| Arc::as_ptr(&claim.destination))
+            {
+                return Ok(claim);
+            }
+        }
+        let mut tls = None;
+        if let Greeting::Tls(hello) = &greeting {
+            tls = Box::pin(self.open_tls(connection, original, hello)).await?;
+        }
+        if tls.is_some() {
+            greeting = self.recognise(connection, original).await;
+        }
+        let scheme = self.scheme(&greeting, tls.is_some(), original.is_proxy_client);
+        if let Some(label) = greeting.label(tls.is_some()) {
+            let label = if scheme.protocol() == Protocol::Tcp && greeting.is_http() { "tcp" } else { label };
+            self.destination().usage.lock().note_protocol(label, scheme.protocol());
+        }
+        if scheme != Scheme::Tcp {
+            original.upstream.replace(self.upstream(scheme, tls));
+        }
+        let end = crate::protocol::serve(connection).await;
+        if original.has_moved_on.get() { Ok(None) } else { Err(end) }
+    }
+
+    /// Waits for the first bytes of either side.
+    async fn recognise(&self, Connection { downstream, socket }: &Connection, original: &Original) -> Greeting {
+        let (mut alarm, mut heard, mut due) = (Alarm::default(), 0, None);
+        let may_wait = self.destination().snapshot.load().protocol() != Protocol::Tcp;
+        poll_fn(|cx| {
+            let of_caller = socket.poll_peek(cx, |bytes| {
+                // A TLS hello is sure to be completed.
+                if bytes.len() > heard && !bytes.starts_with(b"\x16\x03") {
+                    (heard, due) =
+                        (bytes.len(), Some(Instant::now() + if may_wait { PATIENCE } else { Duration::ZERO }));
+                }
+                Greeting::of_caller(bytes)
+            });
+            let of_either = match of_caller.is_pending().then(|| original.poll_first(cx)) {
+                None => of_caller,
+                Some(Poll::Ready(Some(upstream))) => upstream.poll_peek(cx, Greeting::of_upstream),
+                Some(dialled) => dialled.map(|_| None),
+            };
+            match of_either {
+                Poll::Ready(greeting) => Poll::Ready(greeting.unwrap_or(Greeting::None)),
+                Poll::Pending if downstream.is_draining() => Poll::Ready(Greeting::None),
+                Poll::Pending => due.map_or(Poll::Pending, |due| alarm.poll_until(cx, due)).map(|()| Greeting::Other),
+            }
+        })
+        .await
+    }
+
+    /// Returns the settings toward the upstream, or `None` if TLS is to be relayed unopened.
+    async fn open_tls(
+        &self,
+        connection: &Connection,
+        original: &Original,
+        hello: &Hello,
+    ) -> Result<Option<Arc<UpstreamTls>>, End> {
+        let settings = self.claim.as_ref().and_then(|claim| claim.selection.settings.tls.as_ref());
+        let Some((settings, authority)) = settings.zip(self.interceptor.authority()) else { return Ok(None) };
+        let name = hello.name.as_ref().unwrap_or(&self.endpoint.host);
+        let tls = Arc::new(settings.toward(name).map_err(|error| {
+            self.destination().report("upstream_tls", error);
+            End::Reset
+        })?);
+        authority.open(connection, original, &self.upstream(Scheme::Tls, Some(tls.clone())), name, hello).await?;
+        Ok(Some(tls))
+    }
+
+    fn scheme(&self, greeting: &Greeting, is_in_tls: bool, is_proxy_client: bool) -> Scheme {
+        let is_http = match self.destination().snapshot.load().protocol() {
+            _ if is_proxy_client => true,
+            Protocol::Any => greeting.is_http(),
+            Protocol::Http => !matches!(greeting, Greeting::Tls(_) | Greeting::None),
+            Protocol::Tcp => false,
+        };
+        match (is_http, is_in_tls) {
+            (true, true) => Scheme::Https,
+            (true, false) if *greeting == Greeting::Http2 => Scheme::H2c,
+            (true, false) => Scheme::Http,
+            (false, true) => Scheme::Tls,
+            (false, false) => Scheme::Tcp,
+        }
+    }
+
+    fn upstream(&self, scheme: Scheme, tls: Option<Arc<UpstreamTls>>) -> Arc<Upstream> {
+        let mut config = UpstreamConfig::plain(scheme, self.endpoint.clone(), "");
+        config.tls = tls;
+        Upstream::at(self.addresses.clone(), config, &self.destination().descriptors)
+    }
+
+    fn destination(&self) -> &Arc<Destination> {
+        self.interceptor.destination_of(self.claim.as_deref())
+    }
+}

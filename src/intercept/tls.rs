@@ -1,0 +1,83 @@
+//! Opens an intercepted connection's TLS, with certificates from a CA that lasts for one run.
+
+use std::collections::HashMap;
+use std::error::Error;
+use std::future::poll_fn;
+use std::io::IoSlice;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustls::ServerConfig;
+
+use crate::net::End;
+use crate::net::tls::{Authority, Hello, TrustFiles, server_config};
+use crate::proxy::handshake;
+use crate::relay::{Connection, Original, Upstream};
+
+const MAX_CERTIFICATES: usize = 1_000;
+/// A fatal `handshake_failure` alert.
+const ALERT: &[u8] = b"\x15\x03\x03\x00\x02\x02\x28";
+
+/// A name, and the protocol that ALPN is to choose.
+type Offered = (String, Option<Vec<u8>>);
+
+pub struct RunAuthority {
+    authority: Authority,
+    pub files: TrustFiles,
+    configs: Mutex<HashMap<Offered, Arc<ServerConfig>>>,
+}
+
+impl RunAuthority {
+    pub fn new() -> Result<RunAuthority, Box<dyn Error>> {
+        let (authority, certificate) = Authority::for_one_run()?;
+        Ok(RunAuthority { authority, files: TrustFiles::write(&certificate)?, configs: Mutex::default() })
+    }
+
+    /// Shakes hands with the upstream first, so that the caller gets the real server's choice of protocol, or a failed
+    /// handshake if that server cannot be verified.
+    pub async fn open(
+        &self,
+        connection: &Connection,
+        original: &Original,
+        upstream: &Upstream,
+        name: &str,
+        hello: &Hello,
+    ) -> Result<(), End> {
+        let Connection { downstream, socket } = connection;
+        let offer: Vec<&[u8]> = hello.protocols.iter().map(Vec::as_slice).collect();
+        let offers = [&offer[..]];
+        let secured = tokio::select! {
+            biased;
+            secured = downstream.connect(upstream, &offers) => secured,
+            end = poll_fn(|cx| socket.poll_gone(cx)) => return Err(end),
+        };
+        let config = secured.ok().and_then(|secured| {
+            let config = self.config((name.to_owned(), secured.protocol()));
+            original.put_back(secured);
+            config
+                .inspect_err(|error| {
+                    downstream.destination.report("caller_tls", format_args!("no certificate can be made: {error}"))
+                })
+                .ok()
+        });
+        let Some(config) = config else {
+            let _ = poll_fn(|cx| socket.poll_write(cx, &[IoSlice::new(ALERT)])).await;
+            return Err(End::Fin);
+        };
+        handshake(connection, config).await
+    }
+
+    fn config(&self, offered: Offered) -> Result<Arc<ServerConfig>, Box<dyn Error>> {
+        if let Some(config) = self.configs.lock().get(&offered) {
+            return Ok(config.clone());
+        }
+        let protocols: Vec<_> = offered.1.iter().map(|agreed| String::from_utf8_lossy(agreed).into_owned()).collect();
+        let config = server_config(vec![self.authority.issue(vec![offered.0.clone()])?], None, &protocols)?;
+        let mut configs = self.configs.lock();
+        if configs.len() >= MAX_CERTIFICATES {
+            configs.clear();
+        }
+        configs.insert(offered, config.clone());
+        Ok(config)
+    }
+}

@@ -1,0 +1,176 @@
+//! One system call of a program, which waits until tarpit has answered it.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, fstat, getxattr, stat};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use socket2::{Socket, Type};
+
+use super::memory::{self, Address, MAX_ADDRESS};
+
+/// Dropping it lets the call go on untouched.
+pub struct Call<'a> {
+    pub(super) listener: &'a OwnedFd,
+    pub(super) may_borrow: bool,
+    pub(super) request: libc::seccomp_notif,
+    /// An error number or 0, to return in place of making the call.
+    pub(super) result: Option<i32>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Syscall {
+    Connect,
+    Listen,
+    /// `getpeername` or `recvfrom`.
+    AskForPeer,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transport {
+    Tcp,
+    Udp,
+}
+
+/// The socket that a call is about.
+pub struct ProgramSocket {
+    pub inode: u64,
+    pub transport: Transport,
+    /// A second descriptor for it, unless a container's profile forbids taking one.
+    borrowed: Option<Socket>,
+}
+
+impl ProgramSocket {
+    pub fn is_borrowed(&self) -> bool {
+        self.borrowed.is_some()
+    }
+
+    /// The address that the program has bound it to, where that can be seen.
+    pub fn source(&self) -> Option<IpAddr> {
+        let bound = self.borrowed.as_ref()?.local_addr().ok()?.as_socket()?;
+        Some(bound.ip().to_canonical()).filter(|ip| !ip.is_unspecified())
+    }
+}
+
+impl Call<'_> {
+    pub fn thread(&self) -> i32 {
+        self.request.pid as i32
+    }
+
+    pub fn syscall(&self) -> Syscall {
+        match libc::c_long::from(self.request.data.nr) {
+            libc::SYS_connect => Syscall::Connect,
+            libc::SYS_listen => Syscall::Listen,
+            _ => Syscall::AskForPeer,
+        }
+    }
+
+    /// Where a `connect` is going.
+    pub fn address(&self) -> io::Result<Address> {
+        let mut bytes = [0; MAX_ADDRESS];
+        let bytes = &mut bytes[..self.address_length().min(MAX_ADDRESS)];
+        memory::read(self.thread(), self.request.data.args[1], bytes)?;
+        Ok(memory::decode(bytes))
+    }
+
+    pub fn inode(&self) -> io::Result<u64> {
+        Ok(stat(self.path())?.st_ino)
+    }
+
+    /// `None` unless it is TCP or UDP. `process` is the one that the thread belongs to.
+    pub fn socket(&self, process: i32) -> Option<ProgramSocket> {
+        let borrow = |process| {
+            pidfd_getfd(pidfd_open(process, PidfdFlags::empty())?, self.descriptor(), PidfdGetfdFlags::empty())
+        };
+        let borrowed = Pid::from_raw(process).filter(|_| self.may_borrow).and_then(|process| borrow(process).ok());
+        let borrowed = borrowed.map(Socket::from);
+        let (inode, is_tcp, is_udp) = match &borrowed {
+            Some(socket) => {
+                let kind = socket.r#type().ok()?;
+                (fstat(socket).ok()?.st_ino, kind == Type::STREAM, kind == Type::DGRAM)
+            }
+            None => {
+                let mut name = [0; 32];
+                getxattr(self.path(), "system.sockprotoname", &mut name).ok()?;
+                (self.inode().ok()?, name.starts_with(b"TCP") || name.starts_with(b"MPTCP"), name.starts_with(b"UDP"))
+            }
+        };
+        let transport = is_tcp.then_some(Transport::Tcp).or(is_udp.then_some(Transport::Udp))?;
+        self.is_waiting().then_some(ProgramSocket { inode, transport, borrowed })
+    }
+
+    /// Makes a `connect` go to `to`, which is of the same family as its own address. An error means that it did not.
+    pub fn steer(mut self, socket: ProgramSocket, to: SocketAddr) -> io::Result<()> {
+        let Some(socket) = socket.borrowed else {
+            let bytes = memory::encode(to);
+            return memory::overwrite(
+                self.thread(),
+                self.request.data.args[1],
+                &bytes[..bytes.len().min(self.address_length())],
+            );
+        };
+        let flags = fcntl_getfl(&socket)?;
+        let is_blocking = !flags.contains(OFlags::NONBLOCK);
+        let set_flags = |flags| if is_blocking { fcntl_setfl(&socket, flags) } else { Ok(()) };
+        set_flags(flags | OFlags::NONBLOCK)?;
+        let connected = socket.connect(&to.into());
+        set_flags(flags)?;
+        let number = connected.as_ref().err().map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
+        let is_under_way = matches!(number, libc::EINPROGRESS | libc::EALREADY);
+        // The program's own call finds the connect under way and waits for it, with its usual signals and timeout.
+        self.result = Some(number).filter(|_| !(is_blocking && is_under_way));
+        if is_under_way || number == libc::EISCONN { Ok(()) } else { connected }
+    }
+
+    pub fn fail(mut self, error: &io::Error) {
+        self.result = Some(error.raw_os_error().unwrap_or(libc::ECONNREFUSED));
+    }
+
+    /// Makes a call that asks for the peer's address get `peer`.
+    ///
+    /// The address is written here, and the room for it is set to zero. The kernel then makes the call as usual, copies
+    /// no address over this one, and sets the length right.
+    pub fn answer_with_peer(self, peer: SocketAddr) -> io::Result<()> {
+        let first = if libc::c_long::from(self.request.data.nr) == libc::SYS_recvfrom { 4 } else { 1 };
+        let (address_at, length_at) = (self.request.data.args[first], self.request.data.args[first + 1]);
+        let (bytes, mut room) = (memory::encode(peer), [0; 4]);
+        memory::read(self.thread(), length_at, &mut room)?;
+        let Ok(room @ 1..) = usize::try_from(i32::from_ne_bytes(room)) else { return Ok(()) };
+        if self.is_waiting() {
+            memory::write(self.thread(), address_at, &bytes[..room.min(bytes.len())])?;
+            memory::write(self.thread(), length_at, &[0; 4])?;
+        }
+        Ok(())
+    }
+
+    /// If not, the thread has died, and its number may be another's by now.
+    fn is_waiting(&self) -> bool {
+        // SAFETY: the descriptor is open while borrowed, and this request reads one `u64` through the pointer.
+        unsafe {
+            libc::ioctl(self.listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const self.request.id) == 0
+        }
+    }
+
+    fn descriptor(&self) -> i32 {
+        self.request.data.args[0] as i32
+    }
+
+    fn address_length(&self) -> usize {
+        self.request.data.args[2] as u32 as usize
+    }
+
+    fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", self.thread(), self.descriptor())
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        let flags = if self.result.is_none() { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 };
+        let answer = libc::seccomp_notif_resp { id: self.request.id, val: 0, error: -self.result.unwrap_or(0), flags };
+        // SAFETY: the descriptor is open while borrowed, and this request reads one answer through the pointer. It
+        // fails only if the thread has died.
+        unsafe { libc::ioctl(self.listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) };
+    }
+}

@@ -1,0 +1,52 @@
+//! What `/proc` says about another process.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+/// A process's listening sockets are among its first descriptors, and it may have a million.
+const MAX_DESCRIPTORS_READ: usize = 1_024;
+
+pub struct Status {
+    pub name: String,
+    pub parent: i32,
+    /// Tells it from an earlier process of the same number.
+    pub started: u64,
+}
+
+pub fn status(process: i32) -> Option<Status> {
+    let text = String::from_utf8_lossy(&fs::read(format!("/proc/{process}/stat")).ok()?).into_owned();
+    // The name stands in parentheses, and may hold anything.
+    let (name, fields) = text.split_once('(')?.1.rsplit_once(')')?;
+    let mut fields = fields.split_whitespace();
+    let (parent, started) = (fields.nth(1)?.parse().ok()?, fields.nth(17)?.parse().ok()?);
+    Some(Status { name: name.replace(char::is_control, "?"), parent, started })
+}
+
+pub fn process_of(thread: i32) -> Option<i32> {
+    let text = fs::read(format!("/proc/{thread}/status")).ok()?;
+    String::from_utf8_lossy(&text).lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()
+}
+
+/// The inodes of its sockets.
+pub fn sockets(process: i32) -> impl Iterator<Item = u64> {
+    let descriptors = fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
+    descriptors.take(MAX_DESCRIPTORS_READ).filter_map(|descriptor| {
+        fs::read_link(descriptor.path()).ok()?.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+    })
+}
+
+/// Whether it has a network namespace other than tarpit's.
+pub fn has_own_network(process: i32) -> bool {
+    let [theirs, ours] = [&process.to_string(), "self"]
+        .map(|process| fs::metadata(format!("/proc/{process}/ns/net")).map(|namespace| namespace.ino()).ok());
+    theirs.zip(ours).is_some_and(|(theirs, ours)| theirs != ours)
+}
+
+/// The kernel lists a UDP socket from when it has a port.
+pub fn is_bound_udp_socket(inode: u64) -> bool {
+    let inode = inode.to_string();
+    ["/proc/net/udp", "/proc/net/udp6"]
+        .iter()
+        .filter_map(|table| fs::read_to_string(table).ok())
+        .any(|table| table.lines().any(|line| line.split_whitespace().nth(9) == Some(&inode)))
+}
