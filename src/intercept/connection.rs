@@ -16,6 +16,7 @@ use crate::protocol::greeting::Greeting;
 use crate::proxy::{draw_at_accept, pass_accept, supervise};
 use crate::relay::downstream::Downstream;
 use crate::relay::{Connection, Destination, Dial, Frontend, Original, Upstream};
+use crate::spec::{LOCALHOST, is_localhost};
 use crate::spec::{Protocol, Scheme, UpstreamConfig};
 
 /// If the beginning of a request line is followed by this much silence, it was not one.
@@ -131,13 +132,23 @@ impl Intercepted {
     ) -> Result<Option<Arc<UpstreamTls>>, End> {
         let settings = self.claim.as_ref().and_then(|claim| claim.selection.settings.tls.as_ref());
         let Some((settings, authority)) = settings.zip(self.interceptor.authority()) else { return Ok(None) };
-        let name = hello.name.as_ref().unwrap_or(&self.endpoint.host);
-        let tls = Arc::new(settings.toward(name).map_err(|error| {
+        let names = hello.name.clone().map_or_else(|| self.possible_names(), |name| vec![name]);
+        let tls = Arc::new(settings.toward(&names[0], &names[1..]).map_err(|error| {
             self.destination().report("upstream_tls", error);
             End::Reset
         })?);
-        authority.open(connection, original, &self.upstream(Scheme::Tls, Some(tls.clone())), name, hello).await?;
+        authority.open(connection, original, &self.upstream(Scheme::Tls, Some(tls.clone())), &names, hello).await?;
         Ok(Some(tls))
+    }
+
+    /// A caller sends no SNI for an address, and Java sends none for a name without a dot.
+    fn possible_names(&self) -> Vec<String> {
+        let mut names = vec![self.endpoint.host.clone()];
+        if let Ok(address) = self.endpoint.host.parse() {
+            names.extend(self.interceptor.names.lock().of(address).concat());
+            names.extend(is_localhost(address).then(|| LOCALHOST.to_owned()));
+        }
+        names
     }
 
     fn scheme(&self, greeting: &Greeting, is_in_tls: bool, is_proxy_client: bool) -> Scheme {

@@ -18,8 +18,8 @@ const MAX_CERTIFICATES: usize = 1_000;
 /// A fatal `handshake_failure` alert.
 const ALERT: &[u8] = b"\x15\x03\x03\x00\x02\x02\x28";
 
-/// A name, and the protocol that ALPN is to choose.
-type Offered = (String, Option<Vec<u8>>);
+/// A certificate's names, and the protocol that ALPN is to choose.
+type Offered = (Vec<String>, Option<Vec<u8>>);
 
 pub struct RunAuthority {
     authority: Authority,
@@ -34,13 +34,13 @@ impl RunAuthority {
     }
 
     /// Shakes hands with the upstream first, so that the caller gets the real server's choice of protocol, or a failed
-    /// handshake if that server cannot be verified.
+    /// handshake if that server cannot be verified. The caller has asked for one of `names`.
     pub async fn open(
         &self,
         connection: &Connection,
         original: &Original,
         upstream: &Upstream,
-        name: &str,
+        names: &[String],
         hello: &Hello,
     ) -> Result<(), End> {
         let Connection { downstream, socket } = connection;
@@ -52,7 +52,10 @@ impl RunAuthority {
             end = poll_fn(|cx| socket.poll_gone(cx)) => return Err(end),
         };
         let config = secured.ok().and_then(|secured| {
-            let config = self.config((name.to_owned(), secured.protocol()));
+            // The caller is to accept no name that it would not accept of the real server.
+            let certified: Vec<_> = names.iter().filter(|name| secured.is_certified_as(name)).cloned().collect();
+            let config =
+                self.config((if certified.is_empty() { names.to_vec() } else { certified }, secured.protocol()));
             original.put_back(secured);
             config
                 .inspect_err(|error| {
@@ -72,7 +75,7 @@ impl RunAuthority {
             return Ok(config.clone());
         }
         let protocols: Vec<_> = offered.1.iter().map(|agreed| String::from_utf8_lossy(agreed).into_owned()).collect();
-        let config = server_config(vec![self.authority.issue(vec![offered.0.clone()])?], None, &protocols)?;
+        let config = server_config(vec![self.authority.issue(offered.0.clone())?], None, &protocols)?;
         let mut configs = self.configs.lock();
         if configs.len() >= MAX_CERTIFICATES {
             configs.clear();

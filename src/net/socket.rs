@@ -14,7 +14,9 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use super::tcp::Dialling;
+use rustls::client::verify_server_name;
 use rustls::pki_types::ServerName;
+use rustls::server::ParsedCertificate;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
@@ -101,6 +103,16 @@ impl Socket {
 
     pub fn local_address(&self) -> Option<SocketAddr> {
         self.0.tcp.raw().local_addr().ok()?.as_socket()
+    }
+
+    /// Whether the peer's certificate has this name.
+    pub fn is_certified_as(&self, name: &str) -> bool {
+        let check = || {
+            let tls = self.0.tls.get()?.borrow();
+            let certificate = ParsedCertificate::try_from(tls.get_ref().1.peer_certificates()?.first()?).ok()?;
+            verify_server_name(&certificate, &ServerName::try_from(name).ok()?).ok()
+        };
+        check().is_some()
     }
 
     pub fn has_tls(&self) -> bool {

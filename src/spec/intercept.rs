@@ -48,7 +48,7 @@ impl Intercept {
             })?;
             upstream = UpstreamConfig::plain(if tls.is_some() { Scheme::Https } else { Scheme::Http }, endpoint, "");
             if let Some((tls, hash)) = &tls {
-                upstream.tls = Some(Arc::new(node.read(|_| tls.toward(&upstream.endpoint.host))?));
+                upstream.tls = Some(Arc::new(node.read(|_| tls.toward(&upstream.endpoint.host, &[]))?));
                 upstream.tls_hash = *hash;
             }
         }

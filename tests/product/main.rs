@@ -6,11 +6,14 @@ mod departures;
 mod docs;
 mod experiments;
 mod findings;
+mod gateway;
 mod guards;
 mod http2;
 mod http_faults;
 mod http_wire;
 mod incidents;
+#[cfg(target_os = "linux")]
+mod intercept;
 mod leases;
 mod limits;
 mod pressure;

@@ -3,8 +3,9 @@ from contextlib import ExitStack
 
 import pytest
 
-pytest.register_assert_rewrite("support", "servers")
+pytest.register_assert_rewrite("support", "servers", "interception")
 
+import interception  # noqa: E402
 import servers  # noqa: E402
 from certificates import Authority  # noqa: E402
 from grpc_service import Service  # noqa: E402
@@ -64,3 +65,27 @@ def postgres_port(identity):
 def grpc_service():
     with Service() as service:
         yield service
+
+
+@pytest.fixture(scope="session")
+def tools():
+    with interception.open_folder() as folder:
+        yield interception.Tools(folder)
+
+
+@pytest.fixture
+def open_folder():
+    with interception.open_folder() as folder:
+        yield folder
+
+
+@pytest.fixture(params=["plain", "docker"])
+def profile(request, tools):
+    """What stands before tarpit: nothing, or a filter that denies `pidfd_getfd` as Docker's default profile does."""
+    return tools.denying("pidfd_getfd") if request.param == "docker" else []
+
+
+@pytest.fixture
+def user(tools, open_folder, cleanup, profile):
+    """Starts tarpit as an ordinary user, under each profile."""
+    return interception.Launcher(tools, open_folder, cleanup, [*interception.AS_USER, *profile])

@@ -39,6 +39,7 @@ pub struct UpstreamTls {
     config: ClientConfig,
     /// `None` until [`UpstreamTls::toward`] gives one.
     name: Option<ServerName<'static>>,
+    verifier: Verifier,
 }
 
 impl UpstreamTls {
@@ -49,40 +50,45 @@ impl UpstreamTls {
         protocols: &[String],
     ) -> Result<Self, String> {
         let name = name.map(server_name).transpose()?;
-        let verifier = match trust {
+        let (roots, given) = match trust {
             Trust::System if SYSTEM_ROOTS.is_empty() => {
                 return Err(
                     "this system has no root certificates: install them, or set `upstream_tls: { ca: FILE }`".into()
                 );
             }
-            Trust::System => Verifier { roots: Some(SYSTEM_ROOTS.clone()), given: Vec::new() },
+            Trust::System => (Some(SYSTEM_ROOTS.clone()), Vec::new()),
             Trust::AsPrograms => {
                 let (mut roots, given) = (RootCertStore::empty(), super::trust::trusted_by_programs().to_vec());
                 roots.add_parsable_certificates(given.iter().cloned());
-                Verifier { roots: Some(Arc::new(roots)), given }
+                (Some(Arc::new(roots)), given)
             }
-            Trust::Only(given) => Verifier { roots: Some(roots(&given)?), given },
-            Trust::Anyone => Verifier { roots: None, given: Vec::new() },
+            Trust::Only(given) => (Some(roots(&given)?), given),
+            Trust::Anyone => (None, Vec::new()),
         };
+        let verifier = Verifier { roots, given: given.into(), other_names: Vec::new() };
         let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
             .with_safe_default_protocol_versions()
             .map_err(|error| error.to_string())?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(verifier));
+            .with_custom_certificate_verifier(Arc::new(verifier.clone()));
         let mut config = match identity {
             Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity))),
             None => builder.with_no_client_auth(),
         };
         config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
-        Ok(UpstreamTls { config, name })
+        Ok(UpstreamTls { config, name, verifier })
     }
 
-    /// These settings for the server `name`, unless they name a server themselves.
-    pub fn toward(&self, name: &str) -> Result<UpstreamTls, String> {
-        Ok(UpstreamTls {
-            name: Some(self.name.clone().map_or_else(|| server_name(name), Ok)?),
-            config: self.config.clone(),
-        })
+    /// These settings for the server `name`, unless they name a server themselves. A certificate for one of
+    /// `other_names` will do too.
+    pub fn toward(&self, name: &str, other_names: &[String]) -> Result<UpstreamTls, String> {
+        let mut tls = self.clone();
+        if tls.name.is_none() {
+            tls.name = Some(server_name(name)?);
+            tls.verifier.other_names = other_names.iter().filter_map(|name| server_name(name).ok()).collect();
+            tls.config.dangerous().set_certificate_verifier(Arc::new(tls.verifier.clone()));
+        }
+        Ok(tls)
     }
 
     pub async fn secure(&self, socket: &Socket, offer: Offer<'_>) -> io::Result<()> {
@@ -106,10 +112,11 @@ fn server_name(name: &str) -> Result<ServerName<'static>, String> {
 
 /// The usual checks, except that a certificate given as the CA may also be the server's own.
 /// `openssl req -x509` makes such certificates and other clients accept them, but webpki does not.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Verifier {
     roots: Option<Arc<RootCertStore>>,
-    given: Certificates,
+    given: Arc<[CertificateDer<'static>]>,
+    other_names: Vec<ServerName<'static>>,
 }
 
 impl Verifier {
@@ -145,7 +152,9 @@ impl ServerCertVerifier for Verifier {
                 }
                 verdict => verdict?,
             }
-            verify_server_name(&certificate, name)?;
+            if self.other_names.iter().all(|other| verify_server_name(&certificate, other).is_err()) {
+                verify_server_name(&certificate, name)?;
+            }
         }
         Ok(ServerCertVerified::assertion())
     }
