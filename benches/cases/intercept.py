@@ -45,7 +45,7 @@ def _added_to_connect(rig: Rig, origin: Origin, title: str, pattern: str, limit:
 
 
 def intercept(rig: Rig, origin: Origin) -> Iterator[Figure]:
-    """A command under `--intercept`, beside the same command alone. Except for the CPU per request, nothing is pinned."""
+    """A command under `--intercept`, beside the same command alone. Only the CPU per request is pinned."""
     yield _added_to_connect(rig, origin, "µs added to a connect", "all", 60)
     yield _added_to_connect(rig, origin, "µs added to one that no pattern matches", ":1", 30)
     yield _added_to_connect(rig, origin, "µs added while 8 threads wait for a full queue", "all", 60, "full")

@@ -6,6 +6,7 @@ use http::Method;
 
 use super::{Exit, print, steering};
 use crate::admin::path_of;
+use crate::control::ProxyStatus;
 use crate::control::RuleStatus;
 use crate::spec::yaml::{Node, parse_inline};
 use crate::units;
@@ -34,13 +35,18 @@ pub async fn inject(args: Args) -> Exit {
         .extend_pairs(args.length.map(|length| ("lease", length)))
         .finish();
     let path = format!("{}?{query}", path_of(&["proxies", &args.proxy, "rules"]));
-    let armed: RuleStatus = args.steering.connect()?.call(Method::POST, &path, Some(&rule.to_json())).await?;
+    let client = args.steering.connect()?;
+    let armed: RuleStatus = client.call(Method::POST, &path, Some(&rule.to_json())).await?;
     let ends = match armed.expires_in_seconds {
         Some(seconds) => format!("is removed in {}", Time(Duration::from_secs(seconds.ceil() as u64))),
         None => "stays until it is cleared".into(),
     };
     let off = if armed.armed { "" } else { "is off now, by its own time keys, and " };
     print(&format!("Armed `{}` on {}: {}. It {off}{ends}.\n", armed.name, args.proxy, armed.description))?;
+    let proxy: ProxyStatus = client.call(Method::GET, &path_of(&["proxies", &args.proxy]), None).await?;
+    if proxy.intercept.is_some_and(|intercept| intercept.callers.is_empty()) {
+        print(&format!("Nothing has connected to {} yet.\n", args.proxy))?;
+    }
     if armed.skipped {
         print("It is skipped, since it makes no sense for the protocol that this destination has spoken so far.\n")?;
     }

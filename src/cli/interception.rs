@@ -51,6 +51,10 @@ impl Args {
         }
     }
 
+    pub fn has_patterns(&self) -> bool {
+        !self.patterns.is_empty()
+    }
+
     pub fn at_start(&self, has_command: bool) -> Interception {
         if has_command || !self.gateways.is_empty() { Interception::Possible } else { Interception::Impossible }
     }
@@ -65,21 +69,40 @@ impl Args {
     }
 }
 
-/// With a gateway, the command is pointed at that. Otherwise its connects are trapped, if any proxy intercepts.
+/// The command, and whether its connects are trapped.
+pub type Started = (Child, bool);
+
+/// Traps the command if `has_patterns`. Otherwise, or where that cannot be done, it is pointed at any gateway.
 pub async fn start_command(
     process: &Process,
     words: &[OsString],
-    variables: Vec<(String, String)>,
-) -> Result<Option<Child>, String> {
+    variables: &[(String, String)],
+    has_patterns: bool,
+) -> Result<Option<Started>, String> {
     let Some((program, arguments)) = words.split_first() else { return Ok(None) };
-    let (engine, mut command) = (process.engine(), Child::command(program));
-    command.args(arguments).envs(variables);
-    let has_way_in = engine.intercepts() || process.gateway_address.is_some();
-    engine.limit_interception(if has_way_in { Interception::WithoutTls } else { Interception::Impossible });
-    let Some(gateway) = process.gateway_address else { return engine.start_program(&mut command).await.map(Some) };
-    tracing::info!(
-        "the command gets the gateway as its HTTP_PROXY and HTTPS_PROXY; a client that ignores those is not intercepted"
-    );
-    command.envs(PROXY_VARIABLES.map(|name| (name, format!("http://{}", net::from_here(gateway)))));
-    Child::start(&mut command).await.map(Some)
+    let (engine, gateway) = (process.engine(), process.gateway_address.map(net::from_here));
+    let command = || {
+        let mut command = Child::command(program);
+        command.args(arguments).envs(variables.iter().cloned());
+        command
+    };
+    engine.limit_interception(if has_patterns || gateway.is_some() {
+        Interception::WithoutTls
+    } else {
+        Interception::Impossible
+    });
+    if has_patterns {
+        match (engine.start_program(&mut command()).await, gateway) {
+            (Err(error), Some(_)) => tracing::warn!("only the gateway intercepts: {error}"),
+            (started, _) => return started.map(|child| Some((child, true))),
+        }
+    }
+    let mut command = command();
+    if let Some(gateway) = gateway {
+        tracing::info!(
+            "the command gets the gateway as its HTTP_PROXY and HTTPS_PROXY; a client that ignores those is not intercepted"
+        );
+        command.envs(PROXY_VARIABLES.map(|name| (name, format!("http://{gateway}"))));
+    }
+    Child::start(&mut command).await.map(|child| Some((child, false)))
 }

@@ -60,7 +60,8 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Exit {
     let _log = args.common.logging.start(LevelFilter::INFO);
-    let intercept = args.interception.flags(!args.paths.is_empty(), &args.rules, &args.guards)?;
+    let has_files = !args.paths.is_empty();
+    let intercept = args.interception.flags(has_files, &args.rules, &args.guards)?;
     let flags = args.listen.zip(args.upstream).map(|(listen, upstream)| ProxyFlags {
         listen,
         upstream,
@@ -68,11 +69,14 @@ pub async fn run(args: Args) -> Exit {
         guards: args.guards,
     });
     let mut watcher = Watcher::new(Inputs { paths: args.paths, flags, intercept });
-    let config = watcher.load()?;
+    let lacks_command = args.interception.has_patterns() && args.command.is_empty();
+    let advice = if lacks_command { "\nIf that is the command to run, put `--` before it." } else { "" };
+    let config = watcher.load().map_err(|error| format!("{error}{}", if has_files { advice } else { "" }))?;
+    let has_patterns = args.interception.has_patterns() || config.proxies.iter().any(|proxy| proxy.intercept.is_some());
     let (mut stops, hangups) = (Stops::listen()?, signal(SignalKind::hangup())?);
     let options = Options {
         forgets_old_failures: args.command.is_empty(),
-        remembers_rules: args.require_fired,
+        remembers_rules: args.require_fired || !args.command.is_empty(),
         interception: args.interception.at_start(!args.command.is_empty()),
         ..Options::default()
     };
@@ -89,11 +93,20 @@ pub async fn run(args: Args) -> Exit {
     let variables = process.announce()?;
     tracing::info!("ready");
 
-    let mut child = start_command(&process, &args.command, variables).await?;
+    let started = start_command(&process, &args.command, &variables, has_patterns).await?;
+    let trapped =
+        started.as_ref().filter(|(_, is_trapped)| *is_trapped).map(|(child, _)| child.signaller()).transpose()?;
+    let mut child = started.map(|(child, _)| child);
+    let next_stop = async {
+        match &trapped {
+            Some(trapped) => stops.next_around(trapped).await,
+            None => Ok(stops.next().await),
+        }
+    };
     let (status, stop) = tokio::select! {
         error = follow_files(watcher, hangups, &process) => return Err(error.into()),
         status = wait_for(&mut child) => (status?, None),
-        stop = stops.next() => (0, Some(stop)),
+        stop = next_stop => (0, Some(stop?)),
     };
     process.admin.is_ready.set(false);
     // Draining lifts the rules, and the summary is about them.
@@ -116,7 +129,10 @@ pub async fn run(args: Args) -> Exit {
         (summary.rules, summary.guards) = (before.rules, before.guards);
     }
     if child.is_some() || args.require_fired {
-        print(&(report::summary(&summaries) + &report::findings("Findings", &findings_of(process.engine()))))?;
+        print(
+            &(report::summary(&summaries, &process.engine().fired_rules().await)
+                + &report::findings("Findings", &findings_of(process.engine()))),
+        )?;
     }
     let mut missed = process.engine().misses();
     if args.require_fired {
@@ -136,7 +152,10 @@ async fn missed_faults(engine: &Engine) -> Vec<String> {
     match rules.is_empty() {
         true => vec!["no rule fired, because none was armed or asked for".into()],
         false => silent
-            .map(|([proxy, rule, _], _)| format!("the rule `{rule}` of the proxy `{proxy}` never fired"))
+            .map(|([proxy, rule, _], _)| match proxy.starts_with("--") {
+                true => format!("the rule `{rule}` never fired at any intercepted destination"),
+                false => format!("the rule `{rule}` of the proxy `{proxy}` never fired"),
+            })
             .collect(),
     }
 }

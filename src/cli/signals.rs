@@ -4,6 +4,7 @@ use rustix::process::Signal;
 use tokio::signal::unix;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::net::Signaller;
 use crate::net::remember_nohup;
 
 pub struct Stops {
@@ -15,6 +16,17 @@ impl Stops {
     pub fn listen() -> std::io::Result<Stops> {
         remember_nohup();
         Ok(Stops { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    /// Ctrl-C and Ctrl-\ are the business of a trapped command alone, which may go on after them and then needs tarpit.
+    pub async fn next_around(&mut self, trapped: &Signaller) -> std::io::Result<Signal> {
+        let _quits = signal(SignalKind::quit())?;
+        loop {
+            match self.next().await {
+                Signal::INT => trapped.send(Signal::INT),
+                stop => return Ok(stop),
+            }
+        }
     }
 
     pub async fn next(&mut self) -> Signal {

@@ -72,7 +72,7 @@ impl Engine {
 
     /// Sentences about what has not been intercepted, although it was asked for.
     pub fn misses(&self) -> Vec<String> {
-        self.interceptor.misses()
+        self.interceptor.misses.describe(&self.interceptor.table.load())
     }
 
     /// The ports at which a proxy's callers arrive.
@@ -83,8 +83,11 @@ impl Engine {
     /// Makes the proxy of a destination that has not been called yet, if `name` is what `--intercept` would call it.
     pub async fn expect_destination(&self, name: &str) -> Result<(), ControlError> {
         let endpoint = Endpoint::parse(name, None).ok().filter(|_| self.proxy(name).is_err());
-        match endpoint.and_then(|endpoint| self.interceptor.own_proxy_for(&endpoint)).filter(|own| own == name) {
-            Some(name) => self.make_proxy(&mut *self.lock_for_change().await?, name).await,
+        match endpoint.and_then(|endpoint| self.interceptor.proxy_for(&endpoint)) {
+            Some((own, true)) if own == name => self.make_proxy(&mut *self.lock_for_change().await?, own).await,
+            Some((other, _)) => {
+                Err(ControlError::NotFound(format!("the proxy for {name} is named `{other}`: use that name")))
+            }
             None => Ok(()),
         }
     }
@@ -93,7 +96,9 @@ impl Engine {
         let Some(intercept) = &proxy.intercept else { return Ok(()) };
         let needs_authority = intercept.tls.is_some() && self.interceptor.authority().is_none();
         let why = match *self.interception.lock() {
-            Interception::Impossible => "`intercept` needs a command after `--`, or a `--gateway`, from the start",
+            Interception::Impossible => {
+                "tarpit was started with nothing to intercept: that needs a command after `--`, or a `--gateway`"
+            }
             Interception::WithoutTls if needs_authority => {
                 "the command has not been told to trust a CA: to open TLS, start tarpit again"
             }
@@ -105,7 +110,7 @@ impl Engine {
                     .map_err(|error| ControlError::Invalid(format!("cannot make a CA: {error}")));
             }
         };
-        Err(ControlError::Invalid(format!("`{}`: {why}", proxy.name)))
+        Err(ControlError::Invalid(why.into()))
     }
 
     /// A pattern that stands for one destination gets its proxy at once, so that it shows in `status`.
@@ -115,7 +120,8 @@ impl Engine {
             // An address may turn out to have a name.
             endpoint.host.parse::<std::net::IpAddr>().is_err()
         });
-        for name in endpoints.filter_map(|endpoint| self.interceptor.own_proxy_for(&endpoint)).collect::<Vec<_>>() {
+        let proxies: Vec<_> = endpoints.filter_map(|endpoint| self.interceptor.proxy_for(&endpoint)).collect();
+        for (name, _) in proxies.into_iter().filter(|(_, is_own)| *is_own) {
             self.make_proxy(state, name).await?;
         }
         Ok(())

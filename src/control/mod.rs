@@ -206,11 +206,13 @@ impl Engine {
         if state.seed.replace(seed) != Some(seed) {
             tracing::info!(seed, "repeat this run's random choices with --seed {seed}");
         }
-        self.interceptor.look_up_patterns(false).await;
-        self.make_named_destinations(&mut state).await?;
+
         self.metrics.set_config_hash(&config.hash);
         self.note_trial(state.by_name.values().any(|running| running.has_armed_since(began)));
-        Ok(())
+        // New destinations need the lock, and must not wait for DNS.
+        drop(state);
+        self.interceptor.look_up_patterns(false).await;
+        self.make_named_destinations(&mut *self.lock_for_change().await?).await
     }
 
     /// Lifts every fault, stops listening, and waits up to `timeout` for open connections to finish.

@@ -1,6 +1,7 @@
 //! The life of an intercepted connection: faults at `accept`, recognising its protocol and name, TLS, and the relay.
 
 use std::future::poll_fn;
+use std::net::IpAddr;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use super::interceptor::Interceptor;
 use super::table::Claim;
+use crate::net::Dialer;
 use crate::net::timer::Alarm;
 use crate::net::tls::{Hello, UpstreamTls};
 use crate::net::{Caller, End, Endpoint, Instant, Resolution, Socket};
@@ -21,6 +23,8 @@ use crate::spec::{Protocol, Scheme, UpstreamConfig};
 
 /// If the beginning of a request line is followed by this much silence, it was not one.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// The rest of a TLS hello may need a retransmission.
+const PATIENCE_WITH_TLS: Duration = Duration::from_secs(3);
 
 pub struct Intercepted {
     pub interceptor: Arc<Interceptor>,
@@ -30,10 +34,12 @@ pub struct Intercepted {
     /// What the caller asked for, and the addresses of that.
     pub endpoint: Endpoint,
     pub addresses: Resolution,
+    /// The address to dial from, if the program has chosen one.
+    pub source: Option<IpAddr>,
     /// `None` relays it untouched.
     pub claim: Option<Arc<Claim>>,
     /// The address, while the connection's first bytes may yet show which name it stands for.
-    pub unnamed: Option<SocketAddr>,
+    pub address_to_name: Option<SocketAddr>,
 }
 
 impl Intercepted {
@@ -51,7 +57,7 @@ impl Intercepted {
             let downstream = Downstream::new(frontend, self.destination().clone(), self.peer, Some(original.clone()));
             let connection = Connection::new(downstream, self.socket.clone());
             match supervise(&connection, || self.relay(&connection, &original)).await {
-                Some(claim) if !original.has_moved_on.get() => (self.claim, self.unnamed) = (claim, None),
+                Some(claim) if !original.has_moved_on.get() => (self.claim, self.address_to_name) = (claim, None),
                 _ => return original.has_moved_on.get(),
             }
         }
@@ -69,11 +75,12 @@ impl Intercepted {
         }
         let mut greeting =
             if original.is_proxy_client { Greeting::Http1(None) } else { self.recognise(connection, original).await };
-        if let Some(address) = self.unnamed {
+        if let Some(address) = self.address_to_name {
             let claim = Box::pin(self.interceptor.claim_by_greeting(address, &greeting)).await;
             if claim.as_ref().map(|claim| Arc::as_ptr(&claim.destination))
                 != self.claim.as_ref().map(|claim| Arc::as_ptr(&claim.destination))
             {
+                self.destination().usage.lock().forget_connection(&self.caller);
                 return Ok(claim);
             }
         }
@@ -99,19 +106,25 @@ impl Intercepted {
     /// Waits for the first bytes of either side.
     async fn recognise(&self, Connection { downstream, socket }: &Connection, original: &Original) -> Greeting {
         let (mut alarm, mut heard, mut due) = (Alarm::default(), 0, None);
-        let may_wait = self.destination().snapshot.load().protocol() != Protocol::Tcp;
+        let protocol = self.destination().snapshot.load().protocol();
+        let opens_tls = self.claim.as_ref().is_some_and(|claim| claim.selection.settings.tls.is_some());
         poll_fn(|cx| {
             let of_caller = socket.poll_peek(cx, |bytes| {
-                // A TLS hello is sure to be completed.
-                if bytes.len() > heard && !bytes.starts_with(b"\x16\x03") {
-                    (heard, due) =
-                        (bytes.len(), Some(Instant::now() + if may_wait { PATIENCE } else { Duration::ZERO }));
+                let patience = match (bytes.starts_with(b"\x16\x03"), protocol) {
+                    (true, _) if opens_tls => PATIENCE_WITH_TLS,
+                    (_, Protocol::Tcp) => Duration::ZERO,
+                    _ => PATIENCE,
+                };
+                if bytes.len() > heard {
+                    (heard, due) = (bytes.len(), Some(Instant::now() + patience));
                 }
                 Greeting::of_caller(bytes)
             });
             let of_either = match of_caller.is_pending().then(|| original.poll_first(cx)) {
                 None => of_caller,
                 Some(Poll::Ready(Some(upstream))) => upstream.poll_peek(cx, Greeting::of_upstream),
+                // HTTP's guards may have an answer without the upstream.
+                Some(_) if protocol == Protocol::Http => Poll::Pending,
                 Some(dialled) => dialled.map(|_| None),
             };
             match of_either {
@@ -170,7 +183,11 @@ impl Intercepted {
     fn upstream(&self, scheme: Scheme, tls: Option<Arc<UpstreamTls>>) -> Arc<Upstream> {
         let mut config = UpstreamConfig::plain(scheme, self.endpoint.clone(), "");
         config.tls = tls;
-        Upstream::at(self.addresses.clone(), config, &self.destination().descriptors)
+        let descriptors = self.destination().descriptors.clone();
+        Upstream::through(
+            Dialer::among(self.addresses.clone(), self.source, self.endpoint.clone(), descriptors),
+            config,
+        )
     }
 
     fn destination(&self) -> &Arc<Destination> {

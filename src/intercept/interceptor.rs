@@ -1,22 +1,23 @@
-//! What all ways in share: the table of proxies, the names of addresses, and what was missed.
+//! What all ways in share: it finds the proxy for a connection, by the table and the names of addresses.
 
 use std::collections::BTreeSet;
 use std::error::Error;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
+use super::misses::Misses;
+use super::names::Source;
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use super::names::Names;
-use super::table::{Choice, Claim, MAX_DESTINATIONS, SHARED_PROXY, Table, target};
+use super::table::{Choice, Claim, SHARED_PROXY, Table, target};
 use super::tls::RunAuthority;
 use crate::metrics::Metrics;
+use crate::net::Instant;
 use crate::net::{Dialer, Endpoint};
 use crate::protocol::greeting::Greeting;
 use crate::relay::{Destination, Readers, Workers};
@@ -24,7 +25,6 @@ use crate::spec::{Scheme, Target, UpstreamConfig, is_localhost};
 
 /// How long a start waits for the addresses of its patterns' names.
 const LOOK_UP_TIME: Duration = Duration::from_secs(2);
-const MAX_WARNINGS: usize = 20;
 
 /// Asks the control plane for the proxy of this name. The sender is dropped once the table has it.
 pub type Request = (String, oneshot::Sender<()>);
@@ -40,12 +40,7 @@ pub struct Interceptor {
     /// Relays what no proxy takes. Nobody reads its metrics.
     bypass: Arc<Destination>,
     authority: OnceLock<RunAuthority>,
-    /// Whether the programs have tried to open any TCP connection.
-    pub(super) has_seen_connect: AtomicBool,
-    /// The ways in which connections have gone round tarpit.
-    misses: Mutex<BTreeSet<String>>,
-    /// The warnings about connections that may have.
-    doubts: Mutex<BTreeSet<String>>,
+    pub misses: Misses,
     /// Each connection has a clone from its `connect` on.
     pub(super) open: Arc<()>,
 }
@@ -71,9 +66,7 @@ impl Interceptor {
             requests,
             bypass: Destination::new("(none)", upstream, &Metrics::new(threads)?, Readers::default()),
             authority: OnceLock::new(),
-            has_seen_connect: AtomicBool::default(),
-            misses: Mutex::default(),
-            doubts: Mutex::default(),
+            misses: Misses::default(),
             open: Arc::default(),
         };
         Ok((Arc::new(interceptor), inbox))
@@ -100,7 +93,7 @@ impl Interceptor {
         let look_ups = due.map(async |name| {
             let dialer = Dialer::new(Endpoint { host: name.into(), port: 0 }, Default::default());
             let addresses = dialer.addresses().await.unwrap_or_default();
-            addresses.iter().for_each(|address| self.names.lock().add_lasting(address.ip(), name));
+            addresses.iter().for_each(|address| self.names.lock().add(address.ip(), name, Source::Pattern));
         });
         let _ = tokio::time::timeout(LOOK_UP_TIME, join_all(look_ups)).await;
     }
@@ -110,48 +103,19 @@ impl Interceptor {
         Arc::strong_count(&self.open) > 1
     }
 
-    /// Sentences about what has not been intercepted, although it was asked for.
-    pub fn misses(&self) -> Vec<String> {
-        let table = self.table.load();
-        let mut misses: Vec<_> = self.misses.lock().iter().cloned().collect();
-        if table.selections().next().is_some() && !self.has_seen_connect.load(Relaxed) {
-            misses.push("no connection was made, so nothing was intercepted".into());
-        }
-        for claim in &table.named {
-            let proxy = &claim.destination.name;
-            misses.extend(
-                claim
-                    .selection
-                    .unmatched()
-                    .map(|pattern| format!("the pattern `{pattern}` of the proxy `{proxy}` matched no connection")),
-            );
-        }
-        let of_flags = table.template.iter().flat_map(|template| template.unmatched());
-        misses.extend(of_flags.map(|pattern| format!("`--intercept {pattern}` matched no connection")));
-        misses
-    }
-
-    /// The name of the proxy that `--intercept` would make for `endpoint`, if it would make one.
-    pub fn own_proxy_for(&self, endpoint: &Endpoint) -> Option<String> {
-        let address = if endpoint.host == crate::spec::LOCALHOST {
-            Some([127, 0, 0, 1].into())
-        } else {
-            endpoint.host.parse::<IpAddr>().ok()
+    /// The name of the proxy that would take a connection to `endpoint`, and whether `--intercept` makes that one.
+    pub fn proxy_for(&self, endpoint: &Endpoint) -> Option<(String, bool)> {
+        let (table, known) = (self.table.load(), self.names.lock());
+        let (address, names) = match endpoint.host.parse::<IpAddr>() {
+            Ok(address) => (Some(address), known.of(address).first().cloned().unwrap_or_default()),
+            Err(_) if endpoint.host == crate::spec::LOCALHOST => (Some([127, 0, 0, 1].into()), Vec::new()),
+            Err(_) => (known.address_of(&endpoint.host), vec![endpoint.host.clone()]),
         };
-        let names = Vec::from_iter(address.is_none().then(|| endpoint.host.clone()));
-        let address = address.or_else(|| self.names.lock().address_of(&endpoint.host));
-        match self.table.load().choose(Target { address, names: &names, port: endpoint.port }) {
-            Choice::Own(name) => Some(name),
-            _ => None,
+        match table.choose(Target { address, names: &names, port: endpoint.port }) {
+            Choice::Own(name) => Some((name, true)),
+            Choice::Named(at) => Some((table.named[at].destination.name.clone(), false)),
+            Choice::Nobody => None,
         }
-    }
-
-    pub(super) fn note_miss(&self, miss: String) {
-        warn_once(&self.misses, miss);
-    }
-
-    pub(super) fn note_doubt(&self, doubt: String) {
-        warn_once(&self.doubts, doubt);
     }
 
     pub(super) fn destination_of<'a>(&'a self, claim: Option<&'a Claim>) -> &'a Arc<Destination> {
@@ -188,14 +152,17 @@ impl Interceptor {
                 // Unlike a `Host`, the SNI is always what the program asked for.
                 Greeting::Tls(hello) => hello.name.as_deref().inspect(|name| {
                     if is_named_by_caller {
-                        names.add(address.ip(), name);
+                        names.add(address.ip(), name, Source::Greeting);
                     }
                 }),
                 _ => None,
             };
-            let spellings = self.table.load().choose_name(address, names.of(address.ip()), said);
+            let table = self.table.load();
+            let believed = said.and_then(|said| table.believe(address, names.of(address.ip()), said));
+            let spellings =
+                believed.unwrap_or_else(|| table.guess(address, names.likely_for(address.ip(), Instant::now())));
             if let Some(first) = spellings.first().filter(|_| is_named_by_caller && names.of(address.ip()).is_empty()) {
-                names.add(address.ip(), first);
+                names.add(address.ip(), first, Source::Greeting);
             }
             spellings
         };
@@ -244,19 +211,8 @@ impl Interceptor {
     }
 }
 
-fn warn_once(said: &Mutex<BTreeSet<String>>, warning: String) {
-    let mut said = said.lock();
-    if said.len() < MAX_WARNINGS && said.insert(warning.clone()) {
-        tracing::warn!("{warning}");
-    }
-}
-
 fn made_for(table: &Table, name: &str) -> Option<Arc<Claim>> {
-    table
-        .made
-        .get(name)
-        .or_else(|| table.made.get(SHARED_PROXY).filter(|_| table.made.len() > MAX_DESTINATIONS))
-        .cloned()
+    table.made.get(name).or_else(|| table.made.get(SHARED_PROXY)).cloned()
 }
 
 fn read_hosts_file() -> Mutex<Names> {

@@ -8,6 +8,7 @@ mod command;
 mod connection;
 mod gateway;
 mod interceptor;
+mod misses;
 mod names;
 mod obstacles;
 mod table;

@@ -8,8 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::names::Spellings;
 use crate::net::Endpoint;
+use crate::net::Instant;
 use crate::relay::Destination;
 use crate::spec::{AddressPattern, Intercept, LOCALHOST, Target, is_localhost};
+use crate::spec::{Outage, Traffic};
 
 /// `--intercept` makes so many proxies, and the destinations after those share one.
 pub const MAX_DESTINATIONS: usize = 500;
@@ -27,6 +29,18 @@ pub struct Claim {
     pub selection: Arc<Selection>,
     /// If not, its connects are refused, as those of a proxy that does not listen are.
     pub is_enabled: bool,
+}
+
+/// What becomes of a connect.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Admission {
+    Refuse,
+    /// It gets no answer, for as long as that lasts.
+    Ignore,
+    /// It succeeds, since a fault at `accept` or a spool comes before the upstream.
+    Accept,
+    /// It fares as the real connect does.
+    DialFirst,
 }
 
 #[derive(Default)]
@@ -73,6 +87,20 @@ impl Selection {
     }
 }
 
+impl Admission {
+    pub fn of(claim: Option<&Claim>, traffic: &Traffic, now: Instant) -> Admission {
+        let Some(Claim { destination, is_enabled, .. }) = claim else { return Admission::DialFirst };
+        let snapshot = destination.snapshot.load();
+        match destination.outage() {
+            _ if !is_enabled => Admission::Refuse,
+            Some(Outage::Refuse) => Admission::Refuse,
+            Some(Outage::Blackhole) => Admission::Ignore,
+            None if !snapshot.spools.is_empty() || snapshot.rules.acts_at_accept(traffic, now) => Admission::Accept,
+            None => Admission::DialFirst,
+        }
+    }
+}
+
 impl Table {
     pub fn selections(&self) -> impl Iterator<Item = &Selection> {
         self.named.iter().map(|claim| &*claim.selection).chain(self.template.as_deref())
@@ -86,7 +114,10 @@ impl Table {
         match self.named.iter().position(|claim| claim.selection.takes(target)) {
             Some(at) => Choice::Named(at),
             None if self.template.as_ref().is_some_and(|template| template.takes(target)) => {
-                Choice::Own(name_of(target))
+                // An address that has a proxy keeps it, even if a name turns up later.
+                let by_address =
+                    Some(name_of(Target { names: &[], ..target })).filter(|name| self.made.contains_key(name));
+                Choice::Own(by_address.unwrap_or_else(|| name_of(target)))
             }
             None => Choice::Nobody,
         }
@@ -96,34 +127,42 @@ impl Table {
     pub fn choose_by_address<'a>(&self, address: SocketAddr, names: &'a [Spellings]) -> Option<(Choice, Target<'a>)> {
         let first = target(address, names.first());
         let choice = self.choose(first);
-        let may_have_other_name = names.is_empty() || address.ip().is_loopback();
-        let waits_for_name = |pattern: &AddressPattern| {
-            pattern.goes_by_name() && pattern.takes_port(address.port()) && !pattern.matches(first)
+        let is_nameless = names.is_empty() && !is_localhost(address.ip());
+        // On loopback only a wildcard is waited for, unless nobody else takes the connection.
+        let could_match = |pattern: &AddressPattern| {
+            let is_possible =
+                is_nameless || (address.ip().is_loopback() && (pattern.name().is_none() || choice == Choice::Nobody));
+            is_possible && pattern.goes_by_name() && pattern.takes_port(address.port()) && !pattern.matches(first)
         };
-        let is_open = match &choice {
-            _ if names.iter().skip(1).any(|other| self.choose(target(address, Some(other))) != choice) => true,
-            Choice::Own(name) if names.is_empty() && !is_localhost(address.ip()) => !self.made.contains_key(name),
-            Choice::Own(_) => false,
-            Choice::Named(_) => false,
-            Choice::Nobody => may_have_other_name && self.patterns().any(waits_for_name),
+        let place = match choice {
+            Choice::Named(at) => at,
+            Choice::Own(_) => self.named.len(),
+            Choice::Nobody => usize::MAX,
         };
-        (!is_open).then_some((choice, first))
+        let earlier = self.selections().take(place).flat_map(|selection| &selection.settings.patterns.included);
+        let exclusions = self.selections().nth(place).into_iter().flat_map(|chosen| &chosen.settings.patterns.excluded);
+        let is_pinned = || self.patterns().any(|pattern| pattern.endpoint().is_some() && pattern.matches(first));
+        let is_undecided = names.iter().skip(1).any(|other| self.choose(target(address, Some(other))) != choice)
+            || earlier.chain(exclusions).any(could_match)
+            || matches!(&choice, Choice::Own(name) if is_nameless && !self.made.contains_key(name) && !is_pinned());
+        (!is_undecided).then_some((choice, first))
     }
 
-    /// The name to go by, once the first bytes have shown `said`, or no name.
-    pub fn choose_name(&self, address: SocketAddr, names: &[Spellings], said: Option<&str>) -> Spellings {
-        if let Some(said) = said {
-            let alone = vec![said.to_owned()];
-            let is_wanted =
-                |pattern: &AddressPattern| pattern.goes_by_name() && pattern.matches(target(address, Some(&alone)));
-            let is_unnamed = names.is_empty() && !self.made.contains_key(&name_of(target(address, None)));
-            match names.iter().find(|spellings| spellings.iter().any(|name| name == said)) {
-                Some(known) => return known.clone(),
-                None if is_unnamed || said == LOCALHOST || self.patterns().any(is_wanted) => return alone,
-                // A reverse proxy passes on its own caller's `Host`, which says nothing about this address.
-                None => {}
-            }
-        }
+    /// The name to go by, if the connection's SNI or `Host`, `said`, can be believed. A reverse proxy passes on its own
+    /// caller's `Host`, which says nothing about this address.
+    pub fn believe(&self, address: SocketAddr, names: &[Spellings], said: &str) -> Option<Spellings> {
+        let alone = vec![said.to_owned()];
+        let is_wanted =
+            |pattern: &AddressPattern| pattern.goes_by_name() && pattern.matches(target(address, Some(&alone)));
+        let is_believed = match said {
+            LOCALHOST => is_localhost(address.ip()),
+            _ => names.is_empty() || self.patterns().any(is_wanted),
+        };
+        names.iter().find(|spellings| spellings.contains(&alone[0])).cloned().or(is_believed.then_some(alone))
+    }
+
+    /// Of several names that are equally likely, the one that the earliest proxy takes.
+    pub fn guess(&self, address: SocketAddr, names: &[Spellings]) -> Spellings {
         let rank = |spellings: &&Spellings| match self.choose(target(address, Some(spellings))) {
             Choice::Named(at) => at,
             Choice::Own(_) => usize::MAX - 1,
@@ -139,7 +178,8 @@ impl Table {
             patterns.matching(target).any(|at| patterns.included[at].has_port())
         };
         let named = self.named.iter().find(is_for_it).map(|claim| claim.destination.name.clone());
-        named.into_iter().chain([name_of(target)]).collect()
+        let bound = target.address.map(|address| SocketAddr::new(address, target.port).to_string());
+        named.into_iter().chain([name_of(target), format!(":{}", target.port)]).chain(bound).collect()
     }
 }
 
@@ -180,6 +220,9 @@ mod tests {
         assert_eq!(at_connect("all", "10.0.0.1:80", &["a"]), own("a:80"));
         assert_eq!(at_connect("all", "10.0.0.1:80", &["a", "b"]), None);
         assert_eq!(at_connect("all", "10.0.0.1:80", &[]), None);
+        assert_eq!(at_connect("10.0.0.1:80", "10.0.0.1:80", &[]), own("10.0.0.1:80"));
+        assert_eq!(at_connect("all, !*.pay", "127.0.0.1:80", &[]), None);
+        assert_eq!(at_connect("all, !db", "127.0.0.1:80", &[]), own("localhost:80"));
         assert_eq!(at_connect(":81", "10.0.0.1:80", &[]), Some(Choice::Nobody));
         assert_eq!(at_connect("*.pay:80", "10.0.0.1:80", &["shop"]), Some(Choice::Nobody));
         assert_eq!(at_connect("*.pay:80", "10.0.0.1:80", &[]), None);
@@ -189,9 +232,10 @@ mod tests {
     #[test]
     fn a_host_header_names_an_address_only_where_it_can_be_believed() {
         let (address, names) = ("10.0.0.1:80".parse().unwrap(), [vec!["a".to_owned()], vec!["b".to_owned()]]);
-        assert_eq!(table("all").choose_name(address, &names, Some("b")), ["b"]);
-        assert_eq!(table("all").choose_name(address, &names, Some("outer")), ["a"]);
-        assert_eq!(table("all").choose_name(address, &[], Some("outer")), ["outer"]);
-        assert_eq!(table("b").choose_name(address, &names, None), ["b"]);
+        assert_eq!(table("all").believe(address, &names, "b").unwrap(), ["b"]);
+        assert_eq!(table("all").believe(address, &names, "outer"), None);
+        assert_eq!(table("all").believe(address, &[], "outer").unwrap(), ["outer"]);
+        assert_eq!(table("all").believe(address, &[], "localhost"), None);
+        assert_eq!(table("b").guess(address, &names), ["b"]);
     }
 }

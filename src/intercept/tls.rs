@@ -9,6 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 
+use crate::fault::Blame;
 use crate::net::End;
 use crate::net::tls::{Authority, Hello, TrustFiles, server_config};
 use crate::proxy::handshake;
@@ -51,6 +52,12 @@ impl RunAuthority {
             secured = downstream.connect(upstream, &offers) => secured,
             end = poll_fn(|cx| socket.poll_gone(cx)) => return Err(end),
         };
+        if secured.as_ref().is_err_and(|abort| matches!(abort.blame, Blame::Upstream("upstream_tls"))) {
+            downstream.destination.warn(
+                "private_ca",
+                "if that server has a private CA, name its file in SSL_CERT_FILE, or in `upstream_tls: { ca: FILE }`",
+            );
+        }
         let config = secured.ok().and_then(|secured| {
             // The caller is to accept no name that it would not accept of the real server.
             let certified: Vec<_> = names.iter().filter(|name| secured.is_certified_as(name)).cloned().collect();

@@ -134,8 +134,12 @@ impl Child {
 
     /// Signals the program and all that it has started.
     pub fn signal(&self, signal: Signal) {
-        // An error means that all of them have ended already.
-        let _ = (&*socket2::SockRef::from(&self.channel)).write(&[signal.as_raw() as u8]);
+        send(&socket2::SockRef::from(&self.channel), signal);
+    }
+
+    /// A way to signal them while waiting for them.
+    pub fn signaller(&self) -> io::Result<Signaller> {
+        socket2::SockRef::from(&self.channel).try_clone().map(Signaller)
     }
 
     /// Asks all to end with `signal`, and kills those that have not within `timeout`. Returns the program's status.
@@ -153,6 +157,19 @@ impl Child {
         let _ = self.wait().await;
         let _ = self.channel.read_u8().await;
     }
+}
+
+pub struct Signaller(socket2::Socket);
+
+impl Signaller {
+    pub fn send(&self, signal: Signal) {
+        send(&self.0, signal);
+    }
+}
+
+fn send(mut channel: &socket2::Socket, signal: Signal) {
+    // An error means that all of them have ended already.
+    let _ = channel.write(&[signal.as_raw() as u8]);
 }
 
 fn cannot_start(command: &Command, error: &io::Error) -> String {

@@ -86,6 +86,12 @@ pub fn are_exhausted(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
+/// How many descriptors traffic and listeners may have.
+#[cfg(target_os = "linux")]
+pub fn ration() -> usize {
+    usize::try_from(RATION.load(Relaxed)).unwrap_or(usize::MAX)
+}
+
 /// How often the ration has been too small.
 pub fn refusals() -> u64 {
     REFUSALS.load(Relaxed)

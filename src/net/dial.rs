@@ -30,6 +30,7 @@ pub struct Dialer {
     look_up: Mutex<Option<LookUp>>,
     /// What takes the place of any look-up.
     fixed: Option<Resolution>,
+    source: Option<IpAddr>,
 }
 
 #[derive(Debug)]
@@ -42,12 +43,19 @@ pub enum DialError {
 
 impl Dialer {
     pub fn new(endpoint: Endpoint, descriptors: Account) -> Dialer {
-        Dialer { endpoint, descriptors, resolve: Endpoint::resolve, look_up: Mutex::default(), fixed: None }
+        Dialer {
+            endpoint,
+            descriptors,
+            resolve: Endpoint::resolve,
+            look_up: Mutex::default(),
+            fixed: None,
+            source: None,
+        }
     }
 
     /// For a name that has been looked up already.
-    pub fn among(addresses: Resolution, endpoint: Endpoint, descriptors: Account) -> Dialer {
-        Dialer { fixed: Some(addresses), ..Dialer::new(endpoint, descriptors) }
+    pub fn among(addresses: Resolution, source: Option<IpAddr>, endpoint: Endpoint, descriptors: Account) -> Dialer {
+        Dialer { fixed: Some(addresses), source, ..Dialer::new(endpoint, descriptors) }
     }
 
     /// Tries each address of the name, except one that leads back to `own_listener`.
@@ -59,9 +67,9 @@ impl Dialer {
         let mut failure = DialError::Loop;
         loop {
             attempts.extend(
-                untried
-                    .next()
-                    .map(async |address| Socket::dialled(Dialling::begin(address, None, &self.descriptors)?).await),
+                untried.next().map(async |address| {
+                    Socket::dialled(Dialling::begin(address, self.source, &self.descriptors)?).await
+                }),
             );
             tokio::select! {
                 attempt = attempts.next() => match attempt {

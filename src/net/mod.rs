@@ -26,7 +26,7 @@ pub mod trap;
 
 pub use address::{Endpoint, from_here, listen_address, overlap, reaches};
 pub use caller::Caller;
-pub use child::{Child, remember_nohup};
+pub use child::{Child, Signaller, remember_nohup};
 pub use dial::{DialError, Dialer, Resolution};
 pub use listener::{Accepted, Acceptor, BindError, Mode, Port};
 pub use own_ports::{OwnPort, is_own};

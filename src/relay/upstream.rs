@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::net::Resolution;
 use crate::net::descriptors::Account;
 use crate::net::tls::{Offer, UpstreamTls};
 use crate::net::{DialError, Dialer, End, Socket};
@@ -24,13 +23,10 @@ pub struct Upstream {
 
 impl Upstream {
     pub fn new(config: UpstreamConfig, descriptors: &Account) -> Arc<Upstream> {
-        let dialer = Dialer::new(config.endpoint.clone(), descriptors.clone());
-        Arc::new(Upstream { dialer, config, survived_idle: Mutex::default() })
+        Upstream::through(Dialer::new(config.endpoint.clone(), descriptors.clone()), config)
     }
 
-    /// For an intercepted connection, whose addresses are known already.
-    pub fn at(addresses: Resolution, config: UpstreamConfig, descriptors: &Account) -> Arc<Upstream> {
-        let dialer = Dialer::among(addresses, config.endpoint.clone(), descriptors.clone());
+    pub fn through(dialer: Dialer, config: UpstreamConfig) -> Arc<Upstream> {
         Arc::new(Upstream { dialer, config, survived_idle: Mutex::default() })
     }
 

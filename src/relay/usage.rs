@@ -37,6 +37,14 @@ impl Usage {
         }
     }
 
+    /// The connection has turned out to belong to another destination.
+    pub fn forget_connection(&mut self, caller: &Arc<Caller>) {
+        self.followed.retain_mut(|(known, connections)| {
+            *connections -= u64::from(Arc::ptr_eq(known, caller));
+            *connections > 0
+        });
+    }
+
     /// The number of connections, by the caller's name.
     pub fn callers(&self) -> BTreeMap<String, u64> {
         let mut callers = self.by_name.clone();

@@ -3,8 +3,10 @@
 use super::table::table;
 use crate::control::{GuardStatus, ProxyStatus, RuleStatus};
 use crate::metrics::Outcome;
+use std::collections::{BTreeMap, HashSet};
 
-pub fn summary(proxies: &[ProxyStatus]) -> String {
+/// `has_fired` has every rule that was ever armed, by proxy, name and description.
+pub fn summary(proxies: &[ProxyStatus], has_fired: &BTreeMap<[String; 3], bool>) -> String {
     let header = |names: &[&str]| names.iter().map(|name| name.to_string()).collect::<Vec<_>>();
     let mut traffic = vec![header(&[&["proxy", "exchanges"][..], &Outcome::ALL.map(Outcome::label)].concat())];
     let mut rules = vec![header(&["proxy", "rule", "fault", "matched", "fired"])];
@@ -31,6 +33,11 @@ pub fn summary(proxies: &[ProxyStatus]) -> String {
             ]);
         }
     }
+    let listed: HashSet<_> = rules.iter().map(|row| row[1].clone()).collect();
+    for ([proxy, name, description], has_fired) in has_fired.iter().filter(|([_, name, _], _)| !listed.contains(name)) {
+        let fired = if *has_fired { "yes" } else { "no" };
+        rules.push([proxy, name, &format!("{description} (no longer armed)"), "-", fired].map(String::from).into());
+    }
     let rules = if rules.len() > 1 { table(&rules, 3) } else { "No rule was armed.\n".into() };
     let guards = if guards.len() > 1 { format!("\n{}", table(&guards, 3)) } else { String::new() };
     let traffic = if proxies.is_empty() { String::new() } else { table(&traffic, 1) };
@@ -55,7 +62,8 @@ pub fn calls(proxies: &[ProxyStatus]) -> String {
 /// The state of a rule or guard that makes no sense for the protocol of `proxy`.
 pub fn skipped(proxy: &ProxyStatus) -> String {
     let protocols = proxy.intercept.iter().flat_map(|intercept| intercept.protocols.clone());
-    format!("skipped: not for {}", protocols.collect::<Vec<_>>().join(" or "))
+    let protocols = protocols.collect::<Vec<_>>().join(" or ");
+    format!("skipped: not for {protocols}{}", if protocols == "tls" { ", which --tls opens" } else { "" })
 }
 
 pub fn noting_skip(description: &str, is_skipped: bool, proxy: &ProxyStatus) -> String {

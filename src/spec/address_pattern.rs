@@ -41,7 +41,7 @@ enum Host {
 #[derive(Clone, Debug, PartialEq)]
 pub struct AddressPatterns {
     pub included: Vec<AddressPattern>,
-    excluded: Vec<AddressPattern>,
+    pub excluded: Vec<AddressPattern>,
 }
 
 /// Whether this is one of the addresses that all stand for the same local service.

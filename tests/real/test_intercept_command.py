@@ -162,10 +162,11 @@ def test_a_system_of_nginx_tomcat_and_gunicorn_shows_who_calls_whom(user, tools)
     assert not any(map(accepts, ports.values()))
 
 
-def test_the_terminal_and_the_exit_status_are_the_commands(user, tools):
+def test_the_terminal_ctrl_c_and_the_exit_status_are_the_commands(user, tools, nginx):
     ours, theirs = pty.openpty()
-    script = "trap 'echo interrupted; exit 42' INT; read line; echo got $line; sleep 20 & wait"
-    words = ["setsid", "--ctty", *user.prefix, tools.tarpit, "run", "--admin", 0, *ALL, "--", "sh", "-c", script]
+    script = f"trap 'echo interrupted' INT; read line; (echo got $line; exec sleep 20); curl -sf {nginx.http}; exit $(($? + 20))"
+    flags = ["--admin", 0, *ALL, "--rule", "respond: 503"]
+    words = ["setsid", "--ctty", *user.prefix, tools.tarpit, "run", *flags, "--", "sh", "-c", script]
     with subprocess.Popen(list(map(str, words)), stdin=theirs, stdout=theirs, stderr=theirs, cwd=user.folder) as child:
         seen = b""
         for keys, answer in ((b"typed\n", b"got typed"), (b"\x03", b"interrupted")):
@@ -227,11 +228,11 @@ def test_the_example_in_the_docs_retries_past_its_fault(user, tools, nginx):
 
 def test_an_audit_needs_no_re_pointing(user, nginx):
     flags = ["--intercept", f":{nginx.ports[0]}", "--wait", "2s", "--json", "card.json", "--admin", 0]
-    done = user.run("audit", *flags, "--", "curl", "-fs", "--connect-timeout", 0.5, "--max-time", 1, nginx.http)
+    url = f"localhost:{nginx.ports[0]}"
+    done = user.run("audit", *flags, "--", "curl", "-fs", "--connect-timeout", 0.5, "--max-time", 1, url)
     assert done.returncode == 0, done.stderr
-    print(done.stdout)
-    assert re.search(r"connect +[45]\d\d ms", done.stdout)
-    assert re.search(r"first.byte +(9\d\d ms|1\.0\d s)", done.stdout)
+    assert re.search(r"connect +[45]\d\d ms +1 ", done.stdout), done.stdout
+    assert re.search(r"first.byte +(9\d\d ms|1\.0\d s)", done.stdout), done.stdout
 
 
 def test_an_experiment_intercepts_its_processes(user, tools, nginx):
@@ -256,3 +257,26 @@ expect:
 """)
     done = user.run("experiment", "experiment.yaml", "--admin", 0)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_spool_answers_for_a_closed_port_and_delivers_later(user):
+    (port,) = free_ports(1)
+    script = f"""
+        curl -s -o /dev/null -w '%{{http_code}}\\n' -d order localhost:{port}
+        {PYTHON} -c 'import socket; print(socket.create_server(("127.0.0.1", {port})).accept()[0].recv(4).decode())'
+    """
+    done = user.script(script, "--intercept", f"localhost:{port}", "--guard", "spool: stored", "--drain", "0s")
+    assert done.stdout.startswith("202\nPOST\n"), done.stdout + done.stderr
+
+
+def test_many_destinations_fit_in_few_descriptors(tools, open_folder, cleanup):
+    (open_folder / "many.py").write_text("""
+import socket
+for _ in range(200):
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
+        client.sendall(b"x")
+        assert server.accept()[0].recv(1) == b"x"
+""")
+    limited = Launcher(tools, open_folder, cleanup, ["prlimit", "--nofile=128"])
+    done = limited.script(f"{PYTHON} many.py", *ALL, "--log-level", "warn")
+    assert (done.returncode, done.stderr) == (0, "")

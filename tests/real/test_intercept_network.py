@@ -79,6 +79,17 @@ def test_a_wildcard_takes_one_of_two_names_at_one_address(pod_user):
     assert done.returncode == 0
 
 
+def test_a_pattern_spares_another_name_that_the_program_looked_up(pod_user):
+    script = "redis-cli -h shop.test ping; redis-cli -h api.pay.test ping || echo reset"
+    done = pod_user.script(script, "--intercept", "api.pay.test", "--rule", "reset: request")
+    assert done.stdout.startswith("PONG\nreset\n"), done.stdout + done.stderr
+
+
+def test_inject_by_address_names_the_proxy_that_has_the_traffic(pod_user):
+    done = pod_user.script("curl -s shop.test; tarpit inject 10.1.0.3:80 'respond: 503'", "--intercept", "all")
+    assert "the proxy for 10.1.0.3:80 is named `shop.test:80`" in done.stderr
+
+
 def test_a_neighbour_that_refuses_and_a_missing_route_fail_the_connect(pod_user):
     script = "".join(f"curl -s {url} || echo $?\n" for url in ("10.1.0.2:81", "10.9.9.9", "'[fd09::1]'"))
     assert pod_user.script(script, "--intercept", "all").stdout.startswith("7\n7\n7\n")

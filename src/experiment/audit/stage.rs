@@ -54,7 +54,7 @@ impl<'a> Stage<'a> {
         let (Dependency::Behind { upstream, .. } | Dependency::Intercepted(upstream)) = self.audit.dependency;
         let advice = match self.audit.engine.proxy(PROXY)?.address {
             Some(address) => format!("point its call at {address}"),
-            None => format!("it made no connection to a running `{upstream}`"),
+            None => format!("no connection of its matched `{upstream}`, or the dependency is not running"),
         };
         let outcomes = || run.traces.iter().filter_map(|trace| trace.event.outcome());
         let is_served = outcomes().any(|outcome| outcome == Outcome::Forwarded);
@@ -139,6 +139,10 @@ impl<'a> Stage<'a> {
         let is_cut_off = status.is_none() || is_waiting || (quiet == LONG_QUIET && last_busy.elapsed() < quiet);
         let mut sockets: Vec<_> = sockets.into_values().collect();
         sockets.sort();
+        // A client may try a name's IPv4 and IPv6 addresses side by side, and that is one attempt.
+        if let Some(SocketState::Connecting) = watch {
+            sockets.dedup_by(|(began, _), (_, left)| left.is_none_or(|left| *began < left));
+        }
         traces.retain(|trace| proxy.address.is_none_or(|address| trace.port == address.port()));
         Ok(Run {
             began,

@@ -1,8 +1,11 @@
 //! The connects that were steered to one listener and have yet to arrive there.
 
 use std::collections::VecDeque;
+use std::net::IpAddr;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -20,11 +23,14 @@ const MAX_EXPECTED: usize = 65_536;
 pub struct Expected {
     pub inode: u64,
     pub target: SocketAddr,
+    pub source: Option<IpAddr>,
     pub caller: Arc<Caller>,
     pub claim: Option<Arc<Claim>>,
     /// The upstream connection, unless a fault comes before that.
     pub dialling: Option<Dialling>,
     pub token: Token,
+    /// To be set if the dial fails.
+    pub has_failed: Arc<AtomicBool>,
     pub since: Instant,
 }
 
@@ -40,8 +46,10 @@ impl Arrivals {
         queue.push_back(expected);
     }
 
-    pub fn cancel(&self, inode: u64) {
-        self.0.lock().retain(|expected| expected.inode != inode);
+    pub fn cancel(&self, inode: u64) -> Option<()> {
+        let mut queue = self.0.lock();
+        let at = queue.iter().rposition(|expected| expected.inode == inode)?;
+        queue.remove(at).map(drop)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -60,8 +68,9 @@ impl Arrivals {
     /// `None` for a connection that nobody steered here. The kernel is asked whose it is only if that matters.
     pub fn take(&self, accepted: &Accepted) -> Option<Expected> {
         let mut queue = self.0.lock();
-        let likeness =
-            |one: &Expected| (Arc::as_ptr(&one.caller), one.claim.as_ref().map(Arc::as_ptr), one.dialling.is_some());
+        let likeness = |one: &Expected| {
+            (Arc::as_ptr(&one.caller), one.claim.as_ref().map(Arc::as_ptr), one.source, one.dialling.is_some())
+        };
         let first = likeness(queue.front()?);
         let inode =
             queue.iter().take(64).any(|other| likeness(other) != first).then(|| accepted.inode_of_peer()).flatten();
@@ -75,7 +84,8 @@ impl Expected {
     pub fn serve(self, accepted: Accepted, interceptor: &Arc<Interceptor>) {
         let for_worker = interceptor.clone();
         interceptor.workers.on_next(move || {
-            let (Expected { target, caller, claim, dialling, token, .. }, peer) = (self, accepted.peer);
+            let (Expected { target, source, caller, claim, dialling, token, has_failed, .. }, peer) =
+                (self, accepted.peer);
             let Ok(socket) = accepted.into_socket() else { return };
             let (endpoint, addresses) = (Endpoint::from(target), Ok(vec![target]));
             let intercepted = Intercepted {
@@ -86,10 +96,16 @@ impl Expected {
                 endpoint,
                 addresses,
                 claim,
-                unnamed: Some(target),
+                source,
+                address_to_name: Some(target),
             };
             let dial: Dial = match dialling {
-                Some(dialling) => Box::pin(async { Socket::dialled(dialling).await.map_err(DialError::Connect) }),
+                Some(dialling) => Box::pin(async move {
+                    Socket::dialled(dialling)
+                        .await
+                        .inspect_err(|_| has_failed.store(true, Relaxed))
+                        .map_err(DialError::Connect)
+                }),
                 None => intercepted.dial(),
             };
             tokio::task::spawn_local(async move {

@@ -1,26 +1,45 @@
 //! Passes a program's DNS queries on to its name server, and learns from the answers what each address is called.
 
+use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use simple_dns::rdata::RData;
 use simple_dns::{Packet, RCODE};
 use tokio::net::UdpSocket;
 
 use crate::intercept::interceptor::Interceptor;
+use crate::intercept::names::Source;
+use crate::net::Instant;
 use crate::net::{Acceptor, Port};
 
 pub const PORT: u16 = 53;
+const MAX_NAME_SERVERS: usize = 32;
 const MAX_DATAGRAM: usize = 65_535;
 /// Further queries are dropped, and the program's resolver repeats them.
 const MAX_WAITING: usize = 256;
 const ANSWER_TIME: Duration = Duration::from_secs(30);
 
-/// Returns the address to which queries for `server` are to be steered.
-pub fn start_forwarder(server: SocketAddr, interceptor: &Arc<Interceptor>) -> io::Result<SocketAddr> {
+/// The forwarders, by the name server that each stands for.
+#[derive(Default)]
+pub struct Forwarders(Mutex<HashMap<SocketAddr, SocketAddr>>);
+
+impl Forwarders {
+    /// The address to which queries for `server` are to be steered, if they can be.
+    pub fn toward(&self, server: SocketAddr, interceptor: &Arc<Interceptor>) -> Option<SocketAddr> {
+        let mut forwarders = self.0.lock();
+        if !forwarders.contains_key(&server) && forwarders.len() < MAX_NAME_SERVERS {
+            forwarders.insert(server, start_forwarder(server, interceptor).ok()?);
+        }
+        forwarders.get(&server).copied()
+    }
+}
+
+fn start_forwarder(server: SocketAddr, interceptor: &Arc<Interceptor>) -> io::Result<SocketAddr> {
     // Programs also connect to a name server only to learn their own address. They get the same one from this.
     let here = toward(server)?.local_addr()?.ip();
     // The TCP port stays ours too, so that the address means only one thing.
@@ -51,7 +70,9 @@ async fn forward(
         let (query, socket, interceptor) = (buffer[..length].to_vec(), socket.clone(), interceptor.clone());
         tokio::task::spawn_local(tokio::time::timeout(ANSWER_TIME, async move {
             let answer = ask(server, &query).await.ok().or_else(|| failure(&query))?;
-            addresses_in(&answer).iter().for_each(|(address, name)| interceptor.names.lock().add(*address, name));
+            addresses_in(&answer).iter().for_each(|(address, name)| {
+                interceptor.names.lock().add(*address, name, Source::Answer(Instant::now()))
+            });
             socket.send_to(&answer, program).await.ok()
         }));
     }

@@ -13,10 +13,12 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::arrivals::Arrivals;
 use super::stall::Stalls;
 use crate::intercept::interceptor::Interceptor;
+use crate::net::descriptors;
 use crate::net::{Acceptor, Port};
 use crate::proxy::accept_each;
 
-/// Beyond this many, the one that was used least recently closes. Its open connections stay.
+/// Beyond this many, or a quarter of the descriptors, the one that was used least recently closes. Its open
+/// connections stay.
 const MAX_INLETS: usize = 1_000;
 /// A connect that has not arrived by then was never made, because its program has ended.
 const ARRIVAL_TIME: Duration = Duration::from_secs(10);
@@ -24,8 +26,8 @@ const ARRIVAL_TIME: Duration = Duration::from_secs(10);
 pub struct Inlet {
     pub address: SocketAddr,
     pub arrivals: Arrivals,
-    /// Whether the latest dial to the real address did not fail.
-    pub is_reachable: AtomicBool,
+    /// Whether the latest dial to the real address has failed.
+    pub has_failed: Arc<AtomicBool>,
     pub stalls: Arc<Stalls>,
 }
 
@@ -37,6 +39,8 @@ struct State {
     by_target: HashMap<SocketAddr, (Arc<Inlet>, Instant, DropGuard)>,
     /// The real address behind each of tarpit's. A program may reuse an address that was rewritten in its memory.
     targets: HashMap<SocketAddr, SocketAddr>,
+    /// Ports on which nothing listens, for IPv6 and for IPv4.
+    closed: [Option<Acceptor>; 2],
 }
 
 impl Inlets {
@@ -49,13 +53,13 @@ impl Inlets {
 
     pub fn open(&self, target: SocketAddr, interceptor: &Arc<Interceptor>) -> io::Result<Arc<Inlet>> {
         let port = Port::listen((loopback_for(target.ip()), 0).into())?;
-        let (arrivals, is_reachable, stalls) = Default::default();
+        let (arrivals, has_failed, stalls) = Default::default();
         let (inlet, stop) =
-            (Arc::new(Inlet { address: port.address(), arrivals, is_reachable, stalls }), CancellationToken::new());
+            (Arc::new(Inlet { address: port.address(), arrivals, has_failed, stalls }), CancellationToken::new());
         let serving = stop.clone().run_until_cancelled_owned(serve(port, inlet.clone(), interceptor.clone()));
         interceptor.workers.on_next(move || drop(tokio::task::spawn_local(serving)));
         let mut state = self.0.lock();
-        if state.by_target.len() >= MAX_INLETS {
+        if state.by_target.len() >= MAX_INLETS.min(descriptors::ration() / 4) {
             let idle = state.by_target.iter().filter(|(_, (inlet, ..))| inlet.arrivals.is_empty());
             if let Some(oldest) = idle.min_by_key(|(_, (_, last_used, _))| *last_used).map(|(target, _)| *target) {
                 state.by_target.remove(&oldest);
@@ -65,6 +69,15 @@ impl Inlets {
         let inlet = state.by_target.entry(target).or_insert((inlet, Instant::now(), stop.drop_guard())).0.clone();
         state.targets.insert(inlet.address, target);
         Ok(inlet)
+    }
+
+    pub fn closed_port(&self, is_ipv4: bool) -> Option<SocketAddr> {
+        let loopback: IpAddr = if is_ipv4 { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+        let closed = &mut self.0.lock().closed[usize::from(is_ipv4)];
+        if closed.is_none() {
+            *closed = Port::listen((loopback, 0).into()).and_then(Acceptor::refusing).ok();
+        }
+        closed.as_ref().map(Acceptor::address)
     }
 
     pub fn note_stand_in(&self, own: SocketAddr, target: SocketAddr) {

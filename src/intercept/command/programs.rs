@@ -28,11 +28,17 @@ pub type NameService<'a> = &'a dyn Fn(SocketAddr) -> Vec<String>;
 pub struct Program {
     pub id: i32,
     pub executable: String,
-    pub has_own_network: bool,
+
     pub caller: Arc<Caller>,
     started: u64,
     parent: Option<Arc<Program>>,
     listeners: Mutex<Vec<Arc<Mutex<Listener>>>>,
+}
+
+#[derive(Clone)]
+pub struct Thread {
+    pub program: Arc<Program>,
+    pub has_own_network: bool,
 }
 
 struct Listener {
@@ -48,7 +54,7 @@ pub struct Programs(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    threads: HashMap<i32, (Arc<Program>, Instant)>,
+    threads: HashMap<i32, (Thread, Instant)>,
     programs: HashMap<i32, Arc<Program>>,
     size_after_sweep: usize,
     /// By inode, until they close.
@@ -58,14 +64,15 @@ struct State {
 }
 
 impl Programs {
-    pub fn of_thread(&self, thread: i32, name_service: NameService) -> Option<Arc<Program>> {
+    pub fn thread(&self, id: i32, name_service: NameService) -> Option<Thread> {
         let mut state = self.0.lock();
-        if let Some((program, _)) = state.threads.get(&thread).filter(|(_, seen)| seen.elapsed() < THREAD_MEMORY) {
-            return Some(program.clone());
+        if let Some((thread, _)) = state.threads.get(&id).filter(|(_, seen)| seen.elapsed() < THREAD_MEMORY) {
+            return Some(thread.clone());
         }
-        let program = state.program(processes::process_of(thread)?, MAX_ANCESTORS, name_service)?;
-        state.threads.insert(thread, (program.clone(), Instant::now()));
-        Some(program)
+        let program = state.program(processes::process_of(id)?, MAX_ANCESTORS, name_service)?;
+        let thread = Thread { program, has_own_network: processes::has_own_network(id) };
+        state.threads.insert(id, (thread.clone(), Instant::now()));
+        Some(thread)
     }
 
     pub fn note_listen(&self, program: &Program, inode: u64) {
@@ -127,7 +134,6 @@ impl State {
             id,
             listeners: sockets.filter_map(|inode| self.listeners.get(&inode).cloned()).collect::<Vec<_>>().into(),
             parent: has_parent.then(|| self.program(status.parent, ancestors - 1, name_service)).flatten(),
-            has_own_network: processes::has_own_network(id),
             caller: Caller::new(Vec::new()),
             started: status.started,
             executable: status.name,

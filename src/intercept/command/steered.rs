@@ -45,9 +45,10 @@ impl Steered {
         Some(socket.real_peer)
     }
 
-    /// Where a socket was sent whose connection is under way or open.
-    pub fn open_toward(&self, inode: u64) -> Option<SocketAddr> {
-        self.by_inode.get(&inode).filter(|socket| socket.token.strong_count() > 0).map(|socket| socket.steered_to)
+    /// Where a socket was sent whose connection to `real_peer` is under way or open.
+    pub fn open_toward(&self, inode: u64, real_peer: SocketAddr) -> Option<SocketAddr> {
+        let is_open = |socket: &&Socket| socket.real_peer == real_peer && socket.token.strong_count() > 0;
+        self.by_inode.get(&inode).filter(is_open).map(|socket| socket.steered_to)
     }
 }
 
@@ -56,6 +57,9 @@ fn an_open_connection_is_never_forgotten_and_closed_ones_are() {
     let (mut steered, address, token) = (Steered::default(), "10.0.0.1:1".parse().unwrap(), Token::default());
     steered.insert(0, address, address, Arc::downgrade(&token));
     (1..100_000).for_each(|inode| steered.insert(inode, address, address, Weak::new()));
-    assert_eq!((steered.real_peer(0), steered.real_peer(1), steered.open_toward(99_999)), (Some(address), None, None));
+    assert_eq!(
+        (steered.real_peer(0), steered.real_peer(1), steered.open_toward(99_999, address)),
+        (Some(address), None, None)
+    );
     assert!(steered.by_inode.len() < 20_000);
 }

@@ -6,7 +6,6 @@ use std::future::poll_fn;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -16,9 +15,10 @@ use super::policy::Policy;
 use super::request::{Failure, Manner, Step, read_opening, read_socks_request};
 use crate::intercept::connection::Intercepted;
 use crate::intercept::interceptor::Interceptor;
+use crate::intercept::table::{Admission, Choice};
 use crate::net::{self, Accepted, Caller, Dialer, End, Endpoint, Instant, Resolution, Socket};
 use crate::relay::Dial;
-use crate::spec::{LOCALHOST, Outage, Target, Traffic};
+use crate::spec::{LOCALHOST, Target, Traffic};
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(60);
 const OUTAGE_LOOK_INTERVAL: Duration = Duration::from_millis(20);
@@ -47,14 +47,13 @@ impl Gateway {
         let (peer, redirected, _open) = (accepted.peer, accepted.original_destination(), self.interceptor.open.clone());
         let Ok(mut socket) = accepted.into_socket() else { return };
         if !self.policy.admits(peer.ip()) {
-            self.interceptor.note_doubt(format!(
-                "the gateway refused the caller {}, which --gateway-allow does not name",
-                peer.ip()
-            ));
+            let refusal =
+                format_args!("the gateway refused the caller {}, which --gateway-allow does not name", peer.ip());
+            self.interceptor.destination_of(None).warn("gateway_caller", refusal);
             return socket.abandon(End::Reset);
         }
         if redirected.is_some_and(|target| self.dialled.lock().contains(&(peer, target))) {
-            self.interceptor.note_miss(LOOP.into());
+            self.interceptor.misses.note(LOOP.into());
             return socket.abandon(End::Reset);
         }
         let farewell = loop {
@@ -104,20 +103,28 @@ impl Gateway {
         endpoint: Endpoint,
     ) -> Result<Intercepted, Farewell> {
         let interceptor = self.interceptor.clone();
-        interceptor.has_seen_connect.store(true, Relaxed);
+        interceptor.misses.note_connect();
         let names = Vec::from_iter(endpoint.host.parse::<IpAddr>().is_err().then(|| endpoint.host.clone()));
         let (mut addresses, table) = (self.resolve(&endpoint).await, interceptor.table.load_full());
+        if let Some(why) =
+            addresses.iter().flatten().find_map(|address| self.policy.objection(*address, &names, &table))
+        {
+            interceptor
+                .destination_of(None)
+                .warn("forbidden", format_args!("the gateway refused a connection to {endpoint}: {why}"));
+            return Err(manner.failure(Failure::Forbidden, "forbidden", why));
+        }
+        // Only the addresses that one proxy takes are dialled, since a pattern may take just some of a name's.
         if let Ok(addresses) = &mut addresses {
-            let objections: Vec<_> =
-                addresses.iter().map(|address| self.policy.objection(*address, &names, &table)).collect();
-            if let Some(why) = objections.iter().flatten().next() {
-                interceptor.note_doubt(format!("the gateway refused a connection to {endpoint}: {why}"));
-                return Err(manner.failure(Failure::Forbidden, "forbidden", why));
-            }
+            let choose = |address: &SocketAddr| {
+                table.choose(Target { address: Some(address.ip()), names: &names, port: endpoint.port })
+            };
+            let choice = addresses.iter().map(choose).find(|choice| *choice != Choice::Nobody);
+            addresses.retain(|address| choice.as_ref().is_none_or(|choice| choose(address) == *choice));
         }
         let address = addresses.iter().flatten().next().copied();
-        let unnamed = address.filter(|_| names.is_empty());
-        let found = match unnamed {
+        let address_to_name = address.filter(|_| names.is_empty());
+        let found = match address_to_name {
             Some(address) => interceptor.find_by_address(address),
             None => interceptor.find(Target {
                 address: address.map(|address| address.ip()),
@@ -128,7 +135,17 @@ impl Gateway {
         let claim = interceptor.wait_for(found).await;
         let is_local = peer.ip().is_loopback() || manner == Manner::Redirected && !self.policy.is_beyond_loopback;
         let caller = Caller::new(vec![if is_local { LOCALHOST.into() } else { peer.ip().to_string() }]);
-        Ok(Intercepted { interceptor, socket: socket.clone(), peer, caller, endpoint, addresses, claim, unnamed })
+        Ok(Intercepted {
+            interceptor,
+            socket: socket.clone(),
+            peer,
+            caller,
+            endpoint,
+            addresses,
+            source: None,
+            claim,
+            address_to_name,
+        })
     }
 
     async fn resolve(&self, endpoint: &Endpoint) -> Resolution {
@@ -150,20 +167,25 @@ impl Gateway {
     /// The caller is told how the connect went, so it meets an outage here, and the upstream is dialled first.
     async fn dial_first(&self, intercepted: &Intercepted, manner: Manner) -> Result<Dial, Farewell> {
         let destination = self.interceptor.destination_of(intercepted.claim.as_deref());
-        while destination.outage() == Some(Outage::Blackhole) {
-            tokio::time::sleep(OUTAGE_LOOK_INTERVAL).await;
-        }
-        if destination.outage().is_some() {
-            return Err(manner.failure(Failure::Refused, "outage", "a rule refuses connections to this destination"));
-        }
         let traffic = Traffic::connection(intercepted.peer.ip()).by(Some(&intercepted.caller));
-        if destination.snapshot.load().rules.acts_at_accept(&traffic, Instant::now()) {
-            return Ok(intercepted.dial());
+        let fail = |failure, cause, why: &str| {
+            destination.usage.lock().note_connection(&intercepted.caller);
+            manner.failure(failure, cause, why)
+        };
+        loop {
+            match Admission::of(intercepted.claim.as_deref(), &traffic, Instant::now()) {
+                Admission::Ignore => tokio::time::sleep(OUTAGE_LOOK_INTERVAL).await,
+                Admission::Refuse => {
+                    return Err(fail(Failure::Refused, "outage", "connections to this destination are being refused"));
+                }
+                Admission::Accept => return Ok(intercepted.dial()),
+                Admission::DialFirst => break,
+            }
         }
         let upstream = intercepted.dial().await.map_err(|error| {
             destination.report(error.cause(), &error);
             let failure = if error.cause() == "upstream_refused" { Failure::Refused } else { Failure::Unreachable };
-            manner.failure(failure, error.cause(), &error.to_string())
+            fail(failure, error.cause(), &error.to_string())
         })?;
         Ok(Box::pin(std::future::ready(Ok(upstream))))
     }
@@ -173,7 +195,7 @@ impl Gateway {
         intercepted: &Intercepted,
         ends: Rc<Cell<Option<(SocketAddr, SocketAddr)>>>,
     ) -> Dial {
-        let (gateway, dial, target) = (self.clone(), intercepted.dial(), intercepted.unnamed);
+        let (gateway, dial, target) = (self.clone(), intercepted.dial(), intercepted.address_to_name);
         Box::pin(async move {
             let upstream = dial.await?;
             ends.set(upstream.local_address().zip(target));

@@ -46,6 +46,10 @@ impl ProgramSocket {
         self.borrowed.is_some()
     }
 
+    pub fn is_connected(&self) -> bool {
+        self.borrowed.as_ref().is_some_and(|socket| socket.peer_addr().is_ok())
+    }
+
     /// The address that the program has bound it to, where that can be seen.
     pub fn source(&self) -> Option<IpAddr> {
         let bound = self.borrowed.as_ref()?.local_addr().ok()?.as_socket()?;
@@ -120,7 +124,7 @@ impl Call<'_> {
         let is_under_way = matches!(number, libc::EINPROGRESS | libc::EALREADY);
         // The program's own call finds the connect under way and waits for it, with its usual signals and timeout.
         self.result = Some(number).filter(|_| !(is_blocking && is_under_way));
-        if is_under_way || number == libc::EISCONN { Ok(()) } else { connected }
+        if is_under_way { Ok(()) } else { connected }
     }
 
     pub fn fail(mut self, error: &io::Error) {
@@ -145,7 +149,7 @@ impl Call<'_> {
     }
 
     /// If not, the thread has died, and its number may be another's by now.
-    fn is_waiting(&self) -> bool {
+    pub fn is_waiting(&self) -> bool {
         // SAFETY: the descriptor is open while borrowed, and this request reads one `u64` through the pointer.
         unsafe {
             libc::ioctl(self.listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const self.request.id) == 0

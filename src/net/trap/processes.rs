@@ -6,6 +6,9 @@ use std::os::unix::fs::MetadataExt;
 /// A process's listening sockets are among its first descriptors, and it may have a million.
 const MAX_DESCRIPTORS_READ: usize = 1_024;
 
+/// The kernel keeps only so many bytes of a name.
+const CUT_NAME: usize = 15;
+
 pub struct Status {
     pub name: String,
     pub parent: i32,
@@ -19,6 +22,16 @@ pub fn status(process: i32) -> Option<Status> {
     let (name, fields) = text.split_once('(')?.1.rsplit_once(')')?;
     let mut fields = fields.split_whitespace();
     let (parent, started) = (fields.nth(1)?.parse().ok()?, fields.nth(17)?.parse().ok()?);
+    let whole_name = || {
+        let words = String::from_utf8_lossy(&fs::read(format!("/proc/{process}/cmdline")).ok()?).into_owned();
+        words
+            .split('\0')
+            .take(2)
+            .filter_map(|word| word.rsplit('/').next())
+            .find(|file| file.starts_with(name))
+            .map(|file| file.chars().take(100).collect::<String>())
+    };
+    let name = (name.len() == CUT_NAME).then(whole_name).flatten().unwrap_or(name.to_owned());
     Some(Status { name: name.replace(char::is_control, "?"), parent, started })
 }
 

@@ -1,4 +1,4 @@
-"""`deny.py SYSCALL COMMAND…` runs a command under a filter that fails one system call, as a container's profile does."""
+"""`deny.py SYSCALL COMMAND…` runs a command under a filter that fails one system call, as in a container."""
 
 import ctypes
 import errno
