@@ -27,6 +27,14 @@ def _run(rig: Rig, flags: Sequence[object] | None, command: Sequence[object], *c
         return process.output(), time.clock_gettime(~process.child.pid << 3 | 2)
 
 
+def _way_to(rig: Rig, origin: Origin, name: str) -> tuple[Sequence[object] | None, int]:
+    """tarpit's flags, and the port to call."""
+    if name == CONFIGURED:
+        port = rig.free_port()
+        return ["--listen", port, "--upstream", origin.port], port
+    return ["--intercept", "all"] if name == TARPIT else None, origin.port
+
+
 def _number(pattern: str, text: str) -> float:
     if not (found := re.search(pattern, text)):
         raise Failure(f"no match for {pattern} in\n{text}")
@@ -51,8 +59,7 @@ def intercept(rig: Rig, origin: Origin) -> Iterator[Figure]:
     yield _added_to_connect(rig, origin, "µs added while 8 threads wait for a full queue", "all", 60, "full")
 
     def cpu_per_request(name: str) -> float:
-        port = origin.port if name == TARPIT else rig.free_port()
-        flags = ["--intercept", "all"] if name == TARPIT else ["--listen", port, "--upstream", origin.port]
+        flags, port = _way_to(rig, origin, name)
         wrk = ["taskset", "-c", rig.load_core, "wrk", "-t1", "-c64", f"-d{rig.seconds}s", f"http://{HOST}:{port}/"]
         output, seconds = _run(rig, flags, wrk, rig.proxy_core)
         return seconds * 1e6 / _number(r"(\d+) requests in", output)
@@ -60,13 +67,14 @@ def intercept(rig: Rig, origin: Origin) -> Iterator[Figure]:
     yield Figure("CPU µs per request", measure.interleave(rig, [TARPIT, CONFIGURED], cpu_per_request), {CONFIGURED: 1})
 
     def connects_per_second(name: str) -> float:
-        wrk = ["wrk", "-t16", "-c64", f"-d{rig.seconds}s", "-H", "Connection: close", f"http://{HOST}:{origin.port}/"]
-        output, _ = _run(rig, ["--intercept", "all"] if name == TARPIT else None, wrk, rig.proxy_core, rig.load_core)
+        flags, port = _way_to(rig, origin, name)
+        wrk = ["wrk", "-t16", "-c64", f"-d{rig.seconds}s", "-H", "Connection: close", f"http://{HOST}:{port}/"]
+        output, _ = _run(rig, flags, wrk, rig.proxy_core, rig.load_core)
         if "errors" in output or "Non-2xx" in output:
             raise Failure(f"some connects failed\n{output}")
         return _number(r"Requests/sec: +(\S+)", output)
 
-    samples = measure.interleave(rig, [TARPIT, ALONE], connects_per_second)
+    samples = measure.interleave(rig, [TARPIT, CONFIGURED, ALONE], connects_per_second)
     bound = Bound("at least 10,000", lambda value: value >= 10_000)
     yield Figure("Connects a second from 16 threads, each with a request", samples, bound=bound, style=",.0f")
 

@@ -94,7 +94,7 @@ impl Engine {
 
     pub(super) fn prepare_interception(&self, proxy: &ProxyConfig) -> Result<(), ControlError> {
         let Some(intercept) = &proxy.intercept else { return Ok(()) };
-        let needs_authority = intercept.tls.is_some() && self.interceptor.authority().is_none();
+        let needs_authority = intercept.tls.is_some() && self.trust.get().is_none();
         let why = match *self.interception.lock() {
             Interception::Impossible => {
                 "tarpit was started with nothing to intercept: that needs a command after `--`, or a `--gateway`"
@@ -104,10 +104,8 @@ impl Engine {
             }
             _ if !needs_authority => return Ok(()),
             _ => {
-                return self
-                    .interceptor
-                    .make_authority()
-                    .map_err(|error| ControlError::Invalid(format!("cannot make a CA: {error}")));
+                let made = self.interceptor.make_authority().map(|files| drop(self.trust.set(files)));
+                return made.map_err(|error| ControlError::Invalid(format!("cannot make a CA: {error}")));
             }
         };
         Err(ControlError::Invalid(why.into()))

@@ -16,6 +16,7 @@ use std::net::SocketAddr;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -31,6 +32,7 @@ use tokio::sync::{Mutex, watch};
 use crate::intercept::{Commands, Interceptor};
 use crate::metrics::{InForce, Metrics};
 use crate::net::Instant;
+use crate::net::tls::TrustFiles;
 use crate::relay::downstream::Notice;
 use crate::relay::{Destination, Readers, Workers, downstream};
 use crate::rule::Armed;
@@ -82,6 +84,8 @@ pub struct Engine {
     certificates: Certificates,
     interceptor: Arc<Interceptor>,
     commands: Commands,
+    /// What makes programs trust the CA of this run.
+    trust: OnceLock<TrustFiles>,
     interception: parking_lot::Mutex<Interception>,
     pub stores: Spools,
     /// Locked for the whole of a change.
@@ -111,6 +115,7 @@ impl Engine {
         let engine = Arc::new(Engine {
             workers,
             commands: Commands::new(&interceptor),
+            trust: OnceLock::new(),
             interceptor,
             interception: options.interception.into(),
             stores: Spools::new(&metrics, options.scratch_spools)?,
@@ -148,8 +153,7 @@ impl Engine {
         let variable = |name: &str| {
             format!("TARPIT_PROXY_{}", name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
         };
-        let (proxies, trust) =
-            (self.proxies(), self.interceptor.authority().map(|authority| authority.files.variables()));
+        let (proxies, trust) = (self.proxies(), self.trust.get().map(TrustFiles::variables));
         let addresses = proxies.iter().filter_map(|proxy| Some((variable(&proxy.name), proxy.address?.to_string())));
         addresses.chain(trust.into_iter().flatten()).collect()
     }
@@ -161,7 +165,7 @@ impl Engine {
 
     /// The certificate to trust, once `tls: auto` has been used.
     pub fn authority_file(&self) -> Option<&Path> {
-        self.certificates.authority_file().or_else(|| Some(&self.interceptor.authority()?.files.authority))
+        self.certificates.authority_file().or_else(|| Some(&self.trust.get()?.authority))
     }
 
     pub fn scrape(&self) -> prometheus::Result<String> {

@@ -18,6 +18,7 @@ use super::table::{Choice, Claim, SHARED_PROXY, Table, target};
 use super::tls::RunAuthority;
 use crate::metrics::Metrics;
 use crate::net::Instant;
+use crate::net::tls::TrustFiles;
 use crate::net::{Dialer, Endpoint};
 use crate::protocol::greeting::Greeting;
 use crate::relay::{Destination, Readers, Workers};
@@ -72,17 +73,16 @@ impl Interceptor {
         Ok((Arc::new(interceptor), inbox))
     }
 
-    pub fn authority(&self) -> Option<&RunAuthority> {
+    pub(super) fn authority(&self) -> Option<&RunAuthority> {
         self.authority.get()
     }
 
-    pub fn make_authority(&self) -> Result<(), Box<dyn Error>> {
-        if self.authority.get().is_none() {
-            let authority = RunAuthority::new()?;
-            tracing::info!(ca = %authority.files.authority.display(), "opening TLS, with a CA that lasts for this run");
-            let _ = self.authority.set(authority);
-        }
-        Ok(())
+    /// The caller keeps the files, since connections may keep this alive until the process is gone.
+    pub fn make_authority(&self) -> Result<TrustFiles, Box<dyn Error>> {
+        let (authority, files) = RunAuthority::new()?;
+        self.authority.set(authority).map_err(|_| "there is one already")?;
+        tracing::info!(ca = %files.authority.display(), "opening TLS, with a CA that lasts for this run");
+        Ok(files)
     }
 
     /// Looks up the names in the patterns: all of them, or only those that are new.

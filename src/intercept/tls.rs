@@ -24,14 +24,14 @@ type Offered = (Vec<String>, Option<Vec<u8>>);
 
 pub struct RunAuthority {
     authority: Authority,
-    pub files: TrustFiles,
+
     configs: Mutex<HashMap<Offered, Arc<ServerConfig>>>,
 }
 
 impl RunAuthority {
-    pub fn new() -> Result<RunAuthority, Box<dyn Error>> {
+    pub fn new() -> Result<(RunAuthority, TrustFiles), Box<dyn Error>> {
         let (authority, certificate) = Authority::for_one_run()?;
-        Ok(RunAuthority { authority, files: TrustFiles::write(&certificate)?, configs: Mutex::default() })
+        Ok((RunAuthority { authority, configs: Mutex::default() }, TrustFiles::write(&certificate)?))
     }
 
     /// Shakes hands with the upstream first, so that the caller gets the real server's choice of protocol, or a failed

@@ -164,7 +164,8 @@ def test_a_system_of_nginx_tomcat_and_gunicorn_shows_who_calls_whom(user, tools)
 
 def test_the_terminal_ctrl_c_and_the_exit_status_are_the_commands(user, tools, nginx):
     ours, theirs = pty.openpty()
-    script = f"trap 'echo interrupted' INT; read line; (echo got $line; exec sleep 20); curl -sf {nginx.http}; exit $(($? + 20))"
+    script = "trap 'echo interrupted' INT; read line; (echo got $line; exec sleep 20); "
+    script += f"curl -sf {nginx.http}; exit $(($? + 20))"
     flags = ["--admin", 0, *ALL, "--rule", "respond: 503"]
     words = ["setsid", "--ctty", *user.prefix, tools.tarpit, "run", *flags, "--", "sh", "-c", script]
     with subprocess.Popen(list(map(str, words)), stdin=theirs, stdout=theirs, stderr=theirs, cwd=user.folder) as child:

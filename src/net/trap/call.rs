@@ -1,5 +1,6 @@
 //! One system call of a program, which waits until tarpit has answered it.
 
+use std::cell::Cell;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -13,7 +14,8 @@ use super::memory::{self, Address, MAX_ADDRESS};
 /// Dropping it lets the call go on untouched.
 pub struct Call<'a> {
     pub(super) listener: &'a OwnedFd,
-    pub(super) may_borrow: bool,
+    /// `None` if sockets may not be borrowed.
+    pub(super) last_lender: Option<&'a Cell<Option<(Pid, OwnedFd)>>>,
     pub(super) request: libc::seccomp_notif,
     /// An error number or 0, to return in place of making the call.
     pub(super) result: Option<i32>,
@@ -39,6 +41,7 @@ pub struct ProgramSocket {
     pub transport: Transport,
     /// A second descriptor for it, unless a container's profile forbids taking one.
     borrowed: Option<Socket>,
+    bound: Option<SocketAddr>,
 }
 
 impl ProgramSocket {
@@ -47,13 +50,13 @@ impl ProgramSocket {
     }
 
     pub fn is_connected(&self) -> bool {
-        self.borrowed.as_ref().is_some_and(|socket| socket.peer_addr().is_ok())
+        self.bound.is_some_and(|bound| bound.port() != 0)
+            && self.borrowed.as_ref().is_some_and(|socket| socket.peer_addr().is_ok())
     }
 
     /// The address that the program has bound it to, where that can be seen.
     pub fn source(&self) -> Option<IpAddr> {
-        let bound = self.borrowed.as_ref()?.local_addr().ok()?.as_socket()?;
-        Some(bound.ip().to_canonical()).filter(|ip| !ip.is_unspecified())
+        Some(self.bound?.ip().to_canonical()).filter(|ip| !ip.is_unspecified())
     }
 }
 
@@ -84,11 +87,7 @@ impl Call<'_> {
 
     /// `None` unless it is TCP or UDP. `process` is the one that the thread belongs to.
     pub fn socket(&self, process: i32) -> Option<ProgramSocket> {
-        let borrow = |process| {
-            pidfd_getfd(pidfd_open(process, PidfdFlags::empty())?, self.descriptor(), PidfdGetfdFlags::empty())
-        };
-        let borrowed = Pid::from_raw(process).filter(|_| self.may_borrow).and_then(|process| borrow(process).ok());
-        let borrowed = borrowed.map(Socket::from);
+        let borrowed = Pid::from_raw(process).and_then(|process| self.borrow_from(process));
         let (inode, is_tcp, is_udp) = match &borrowed {
             Some(socket) => {
                 let kind = socket.r#type().ok()?;
@@ -101,7 +100,8 @@ impl Call<'_> {
             }
         };
         let transport = is_tcp.then_some(Transport::Tcp).or(is_udp.then_some(Transport::Udp))?;
-        self.is_waiting().then_some(ProgramSocket { inode, transport, borrowed })
+        let bound = borrowed.as_ref().and_then(|socket| socket.local_addr().ok()?.as_socket());
+        self.is_waiting().then_some(ProgramSocket { inode, transport, borrowed, bound })
     }
 
     /// Makes a `connect` go to `to`, which is of the same family as its own address. An error means that it did not.
@@ -146,6 +146,18 @@ impl Call<'_> {
             memory::write(self.thread(), length_at, &[0; 4])?;
         }
         Ok(())
+    }
+
+    /// Keeps the latest process's pidfd, since opening one costs as much as all the rest.
+    fn borrow_from(&self, process: Pid) -> Option<Socket> {
+        let last_lender = self.last_lender?;
+        let borrow = |pidfd: OwnedFd| {
+            let socket = pidfd_getfd(&pidfd, self.descriptor(), PidfdGetfdFlags::empty()).ok()?;
+            last_lender.set(Some((process, pidfd)));
+            Some(socket.into())
+        };
+        let known = last_lender.take().filter(|(lender, _)| *lender == process).map(|(_, pidfd)| pidfd);
+        known.and_then(borrow).or_else(|| borrow(pidfd_open(process, PidfdFlags::empty()).ok()?))
     }
 
     /// If not, the thread has died, and its number may be another's by now.

@@ -5,6 +5,7 @@ mod filter;
 mod memory;
 pub mod processes;
 
+use std::cell::Cell;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -16,7 +17,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
     recvmsg, sendmsg,
 };
-use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 
 const SET_FLAGS: libc::Ioctl = libc::_IOW::<u64>(b'!' as u32, 4);
 /// Has the program and tarpit take turns on one core, which saves waking a second one. Linux 6.6 has it.
@@ -26,6 +27,7 @@ const SYNC_WAKE_UP: u64 = 1;
 pub struct Trap {
     listener: OwnedFd,
     may_borrow: bool,
+    last_lender: Cell<Option<(Pid, OwnedFd)>>,
 }
 
 /// Why a program cannot be trapped.
@@ -69,7 +71,7 @@ impl Trap {
         unsafe { libc::ioctl(listener.as_raw_fd(), SET_FLAGS, SYNC_WAKE_UP) };
         let own = pidfd_open(getpid(), PidfdFlags::empty());
         let may_borrow = own.and_then(|own| pidfd_getfd(own, listener.as_raw_fd(), PidfdGetfdFlags::empty())).is_ok();
-        Ok(Ok(Trap { listener, may_borrow }))
+        Ok(Ok(Trap { listener, may_borrow, last_lender: Cell::default() }))
     }
 
     /// Blocks until the next call. `None` once every process under the filter has ended.
@@ -87,7 +89,12 @@ impl Trap {
             };
             // A failure means that a signal has taken the call away.
             if status == 0 {
-                return Some(Call { listener: &self.listener, may_borrow: self.may_borrow, request, result: None });
+                return Some(Call {
+                    listener: &self.listener,
+                    last_lender: self.may_borrow.then_some(&self.last_lender),
+                    request,
+                    result: None,
+                });
             }
         }
     }
