@@ -108,7 +108,7 @@ impl Proxy {
             engine.apply(config).await.map(|()| engine).map_err(error)
         })?;
         Ok(Proxy {
-            address: engine.proxy(NAME).map_err(error)?.address.ok_or_else(|| error("the proxy does not listen"))?,
+            address: engine.proxy(NAME).map_err(error)?.address().ok_or_else(|| error("the proxy does not listen"))?,
             engine,
             control,
         })

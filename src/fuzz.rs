@@ -1,6 +1,7 @@
 //! What the targets in `fuzz/` call: the parsers that are tarpit's own. Each may refuse its input, and none may panic.
 
 use crate::experiment::Plan;
+use crate::protocol::greeting::{Greeting, request_line};
 use crate::rule::RuleSet;
 use crate::spec::yaml::{Node, parse};
 use crate::spec::{Guard, MatchContext, Protocol, Rule, Statuses, Traffic, read_url};
@@ -14,7 +15,7 @@ pub fn rules(bytes: &[u8]) {
         return;
     };
     let list = |key| document.get(key).and_then(|node| node.list().ok()).unwrap_or_default();
-    for protocol in [Protocol::Http, Protocol::Tcp] {
+    for protocol in Protocol::KNOWN.into_iter().chain([Protocol::Udp, Protocol::Any]) {
         let context = MatchContext::new(protocol);
         let _ = Guard::read_all(list("guards"), context, true)
             .map(|guards| guards.iter().map(|guard| format!("{guard:#}")).count());
@@ -30,9 +31,9 @@ pub fn rules(bytes: &[u8]) {
         let (set, head) =
             (RuleSet::new(RuleSet::arm(rules, &[], "p", 1, &metrics)), http::Request::new(()).into_parts().0);
         let (traffic, now) = (Traffic::request([127, 0, 0, 1].into(), &head), net::Instant::now());
-        set.for_request(&traffic, now).response(200);
+        set.for_exchange(&traffic, now).decide(200, None);
         set.for_connection(&traffic, now, &mut Vec::new());
-        let _ = (set.outage(now), set.next_change_for_connections(now));
+        let _ = (set.outage(now), set.next_change_for_connections(&traffic, now));
     }
 }
 
@@ -42,6 +43,19 @@ pub fn experiment(bytes: &[u8]) {
     if !["listen", "file", "tls", "port.", "\\", "\0"].iter().any(|word| text.contains(word)) {
         let _ = Plan::read("f", bytes).map(|plan| plan.to_string()).map_err(|error| error.to_string());
     }
+}
+
+/// What callers and servers send: databases' conversations, SQL, and the first bytes of an intercepted connection.
+pub fn wire(bytes: &[u8]) {
+    crate::protocol::fuzz_databases(bytes);
+    for sql in [false, true].map(|is_mysql| crate::spec::Sql::new(bytes, is_mysql)) {
+        let _ = (sql.forms().count(), sql.masked());
+    }
+    let _ = (
+        Greeting::of_caller(bytes),
+        Greeting::of_upstream(bytes),
+        request_line(bytes).flatten().map(|line| line.endpoint()),
+    );
 }
 
 /// Single values. What can be shown has to read back the same.

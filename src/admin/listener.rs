@@ -33,7 +33,7 @@ pub(super) struct Connection {
 impl Admin {
     /// Serves in the background, and returns the address as bound.
     pub async fn listen(self: &Rc<Self>, address: SocketAddr, access: Access) -> Result<SocketAddr, String> {
-        let explain = |error| BindError(address, error).to_string();
+        let explain = |error| BindError(crate::net::Listen::Tcp(address), error).to_string();
         let listener = TcpListener::bind(address).await.map_err(explain)?;
         let bound = listener.local_addr().map_err(explain)?;
         spawn_local(self.clone().accept(listener, OwnPort::new(bound), Rc::new(access)));

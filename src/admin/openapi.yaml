@@ -174,6 +174,7 @@ components:
         listening: { type: boolean }
         source: *string
         connections_open: *integer
+        unread: { type: object, additionalProperties: *integer, description: "Database connections relayed as raw TCP, by reason." }
         in_flight: *integer
         stuck: { <<: *integer, description: In flight for over a second. }
         oldest_in_flight_seconds: &number { type: number }

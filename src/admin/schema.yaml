@@ -74,6 +74,15 @@ $defs:
       host: { $ref: "#/$defs/Patterns" }
       headers: { type: object, additionalProperties: { $ref: "#/$defs/Patterns" } }
       query: { type: object, additionalProperties: { $ref: "#/$defs/Patterns" } }
+      body: &patterns { $ref: "#/$defs/Patterns" }
+      sql: *patterns
+      database: *patterns
+      user: *patterns
+      command: *texts
+      key: *patterns
+      type: *texts
+      connection: { enum: [old, new] }
+      age: *time
       client: *texts
       caller: { $ref: "#/$defs/Patterns" }
       route: *texts
@@ -98,6 +107,7 @@ $defs:
       - required: [discard]
       - required: [outage]
       - required: [starve]
+      - required: [edit]
     properties:
       name: *text
       match: { $ref: "#/$defs/Matcher" }
@@ -127,9 +137,15 @@ $defs:
       respond:
         description: tarpit answers in the upstream's place.
         anyOf:
-          - *count
+          - *text
           - <<: *keys
-            properties: { <<: *point, status: *count, grpc_status: *text, headers: *headers, body: *text, after: *time }
+            properties:
+              { <<: *point, status: *count, grpc_status: *text, headers: *headers, body: *text, after: *time,
+                event: *text, error: *text, message: *text }
+      edit:
+        description: The real answer, with a header or a JSON field changed or missing.
+        <<: *keys
+        properties: { status: *count, headers: *headers, json: { type: object }, remove_headers: *texts, remove_json: *texts }
       throttle:
         description: Limits the rate, as in 64KiB/s.
         anyOf: [{ type: string }, { <<: *keys, required: [rate], properties: { <<: *point, rate: *text, shared: *flag } }]
@@ -194,9 +210,9 @@ $defs:
             - *flag
             - <<: *keys
               properties: { max_delay: *time, chance: *share, max_active: *count, match: { $ref: "#/$defs/Matcher" } }
-      upstream: { <<: *text, description: "HOST:PORT, or a URL with http, https, h2c, tcp or tls." }
+      upstream: { <<: *text, description: "HOST:PORT, or unix:PATH, or a URL with http, https, h2c, tcp, tls, postgres, mysql, redis, rediss, dns or udp." }
       intercept: { <<: *texts, description: "In place of listen and upstream: all, HOST:PORT, HOST, :PORT, *.name or a range." }
-      protocol: { enum: [auto, http, tcp] }
+      protocol: { enum: [auto, http, tcp, postgres, mysql, redis, dns] }
       always_replies: *flag
       routes:
         type: [object, "null"]

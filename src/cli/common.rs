@@ -172,8 +172,10 @@ impl Process {
     pub fn write_ports_file(&self) -> Result<(), String> {
         let Some(path) = &self.ports_file else { return Ok(()) };
         let proxies = self.engine().proxies();
-        let proxies: serde_json::Map<_, _> =
-            proxies.iter().filter_map(|proxy| Some((proxy.name.clone(), json!(proxy.address?)))).collect();
+        let proxies: serde_json::Map<_, _> = proxies
+            .iter()
+            .filter_map(|proxy| Some((proxy.name.clone(), json!(proxy.place.as_ref()?.to_string()))))
+            .collect();
         let ca = self.engine().authority_file().map(|file| file.to_string_lossy());
         let mut ports =
             json!({ "admin": self.admin_address, "metrics": self.metrics_address, "proxies": proxies, "ca": ca });

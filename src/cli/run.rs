@@ -34,7 +34,7 @@ pub struct Args {
     /// Without a file: where a proxy named `default` listens; a bare port means loopback
     #[arg(long, value_name = "ADDR", requires = "upstream", group = "flagged")]
     listen: Option<String>,
-    /// Where it forwards to: HOST:PORT, or a URL with http, https, h2c, tcp or tls
+    /// Where it forwards to: HOST:PORT, unix:PATH, or a URL such as https://, tcp://, postgres://, mysql://, redis:// or dns://
     #[arg(long, value_name = "URL", requires = "listen")]
     upstream: Option<String>,
     /// A rule for that proxy and for each intercepted destination, as a file would have it; may be repeated

@@ -58,7 +58,7 @@ fn tables(proxies: &[ProxyStatus]) -> String {
     let mut rules = header(&["proxy", "rule", "fault", "source", "state", "matched", "fired", "active"]);
     let mut guards = header(&["proxy", "guard", "setting", "actions"]);
     for proxy in proxies {
-        let listen = proxy.listen.map_or("intercepted".into(), |address| address.to_string());
+        let listen = proxy.listen.clone().unwrap_or("intercepted".into());
         let listen = listen + if proxy.listening { "" } else { " (disabled)" };
         let upstream = proxy.intercept.as_ref().map_or(&proxy.upstream, |intercept| &intercept.patterns);
         let oldest = if proxy.in_flight > 0 { format!("{:.1}s", proxy.oldest_in_flight_seconds) } else { "-".into() };

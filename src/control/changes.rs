@@ -89,7 +89,7 @@ impl Engine {
             (false, Some(_)) => self.stop_listening(running).await,
             _ => return Ok(()),
         }
-        let (doing, address) = (if listens { "listening" } else { "not listening" }, running.frontend.address);
+        let (doing, address) = (if listens { "listening" } else { "not listening" }, &running.frontend.address);
         tracing::info!(proxy = name, source, "{doing} on {address}");
         self.publish(&state);
         Ok(())

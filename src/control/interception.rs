@@ -14,6 +14,7 @@ use super::running::Running;
 use super::{CONFIGURATION, Engine, State};
 use crate::intercept::{Claim, MAX_DESTINATIONS, Request, SHARED_PROXY, Selection, Table, open_gateway};
 use crate::net::{Child, Endpoint, Instant};
+use crate::spec::Protocol;
 use crate::spec::ProxyConfig;
 
 const LOOK_UP_INTERVAL: Duration = Duration::from_secs(30);
@@ -77,7 +78,7 @@ impl Engine {
 
     /// The ports at which a proxy's callers arrive.
     pub fn listeners_of(&self, proxy: &super::Proxy) -> Vec<SocketAddr> {
-        proxy.address.map_or_else(|| self.commands.listeners(), |address| vec![address])
+        proxy.address().map_or_else(|| self.commands.listeners(), |address| vec![address])
     }
 
     /// Makes the proxy of a destination that has not been called yet, if `name` is what `--intercept` would call it.
@@ -150,6 +151,9 @@ impl State {
         let mut named: Vec<_> = self.by_name.values().filter(|running| !running.is_from_template).collect();
         named.retain(|running| running.selection.is_some());
         named.sort_by_key(|running| running.order);
+        let leads_to_dns = |running: &&Running| {
+            running.selection.is_none() && running.destination.snapshot.load().protocol() == Protocol::Dns
+        };
         let made = self.template.iter().flat_map(|template| {
             template
                 .made
@@ -160,6 +164,12 @@ impl State {
             named: named.iter().filter_map(|running| Some(claim(running, running.selection.as_ref()?))).collect(),
             template: self.template.as_ref().map(|template| template.selection.clone()),
             made: made.collect(),
+            name_servers: self
+                .by_name
+                .values()
+                .filter(leads_to_dns)
+                .map(|running| running.destination.clone())
+                .collect(),
         }
     }
 }

@@ -1,12 +1,11 @@
 //! Which listeners a change keeps, and which it has to open.
 
 use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::running::Running;
-use crate::net;
 use crate::net::BindError;
+use crate::net::Listen;
 use crate::proxy::{Listener, bind};
 use crate::relay::Workers;
 use crate::spec::ProxyConfig;
@@ -19,38 +18,39 @@ pub async fn for_proxies(
     workers: &Arc<Workers>,
 ) -> Result<Vec<Option<Arc<Listener>>>, BindError> {
     // Port 0 means whichever port the proxy of that name was given.
-    let place =
-        |name: &str, listen: SocketAddr| (listen, if listen.port() == 0 { name.to_owned() } else { String::new() });
+    let place = |name: &str, listen: &Listen| {
+        (listen.clone(), if listen.is_open_choice() { name.to_owned() } else { String::new() })
+    };
     let mut open = HashMap::new();
     for (old, listener) in outgoing.iter().filter_map(|old| Some((old, old.listener.clone()?))) {
         open.extend(
-            [old.listen, listener.address].map(|listen| (place(&old.destination.name, listen), listener.clone())),
+            [&old.listen, &listener.address].map(|listen| (place(&old.destination.name, listen), listener.clone())),
         );
     }
     let listening = || wanted.iter().filter(|proxy| proxy.is_listening);
     let mut is_kept = HashSet::new();
     let keep = |proxy: &ProxyConfig| {
-        open.get(&place(&proxy.name, proxy.listen)).filter(|listener| is_kept.insert(Arc::as_ptr(listener))).cloned()
+        open.get(&place(&proxy.name, &proxy.listen)).filter(|listener| is_kept.insert(Arc::as_ptr(listener))).cloned()
     };
     let kept: Vec<_> = listening().map(keep).collect();
     let new: Vec<_> =
-        listening().zip(&kept).filter(|(_, kept)| kept.is_none()).map(|(proxy, _)| proxy.listen).collect();
+        listening().zip(&kept).filter(|(_, kept)| kept.is_none()).map(|(proxy, _)| &proxy.listen).collect();
 
     // A listener that moves, say from loopback to every interface, must close before its new address can be bound.
     let is_in_the_way = |listener: &Arc<Listener>| {
-        !is_kept.contains(&Arc::as_ptr(listener)) && new.iter().any(|listen| net::overlap(*listen, listener.address))
+        !is_kept.contains(&Arc::as_ptr(listener)) && new.iter().any(|listen| listen.competes_with(&listener.address))
     };
     let mut closed = Vec::new();
     for old in outgoing {
         if let Some(listener) = old.listener.take_if(|listener| is_in_the_way(listener)) {
             listener.close().await;
-            closed.push((old, listener.address));
+            closed.push((old, listener.address.clone()));
         }
     }
-    let ports = new.iter().map(|listen| bind(*listen)).collect::<Result<Vec<_>, _>>();
+    let ports = new.iter().map(|listen| bind(listen)).collect::<Result<Vec<_>, _>>();
     for (old, address) in closed.into_iter().filter(|_| ports.is_err()) {
         old.listener
-            .insert(Listener::open(bind(address)?, workers))
+            .insert(Listener::open(bind(&address)?, workers))
             .serve(old.frontend.clone(), old.destination.clone())
             .await;
     }

@@ -32,6 +32,7 @@ use tokio::sync::{Mutex, watch};
 use crate::intercept::{Commands, Interceptor};
 use crate::metrics::{InForce, Metrics};
 use crate::net::Instant;
+use crate::net::Listen;
 use crate::net::tls::TrustFiles;
 use crate::relay::downstream::Notice;
 use crate::relay::{Destination, Readers, Workers, downstream};
@@ -63,8 +64,14 @@ pub struct Options {
 #[derive(Clone)]
 pub struct Proxy {
     /// As bound, so never port 0. A proxy that intercepts has none.
-    pub address: Option<SocketAddr>,
+    pub place: Option<Listen>,
     destination: Arc<Destination>,
+}
+
+impl Proxy {
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.place.as_ref()?.address()
+    }
 }
 
 impl Deref for Proxy {
@@ -154,7 +161,8 @@ impl Engine {
             format!("TARPIT_PROXY_{}", name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
         };
         let (proxies, trust) = (self.proxies(), self.trust.get().map(TrustFiles::variables));
-        let addresses = proxies.iter().filter_map(|proxy| Some((variable(&proxy.name), proxy.address?.to_string())));
+        let addresses =
+            proxies.iter().filter_map(|proxy| Some((variable(&proxy.name), proxy.place.as_ref()?.to_string())));
         addresses.chain(trust.into_iter().flatten()).collect()
     }
 
@@ -316,8 +324,7 @@ impl Engine {
     }
 
     fn publish(&self, state: &State) {
-        let published =
-            |running: &Running| Proxy { address: running.address(), destination: running.destination.clone() };
+        let published = |running: &Running| Proxy { place: running.place(), destination: running.destination.clone() };
         self.interceptor.table.store(Arc::new(state.table()));
         self.proxies.store(Arc::new(state.by_name.values().map(published).collect()));
     }

@@ -1,7 +1,6 @@
 //! One running proxy: its configuration, what was added or cleared since, and the snapshot that results.
 
 use std::collections::HashSet;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -12,6 +11,7 @@ use super::{ControlError, Engine};
 use crate::guard::ActiveGuard;
 use crate::intercept::Selection;
 use crate::net;
+use crate::net::Listen;
 use crate::net::{BindError, Instant};
 use crate::protocol::SpoolTransport;
 use crate::proxy::{Listener, bind};
@@ -27,7 +27,7 @@ pub struct Running {
     pub frontend: Arc<Frontend>,
     pub source: Arc<str>,
     /// As configured, so perhaps port 0.
-    pub listen: SocketAddr,
+    pub listen: Listen,
     /// `None` while it does not listen.
     pub listener: Option<Arc<Listener>>,
     pub listen_as_written: Option<String>,
@@ -66,9 +66,9 @@ impl Running {
         let (listener, own_rules, own_guards, cleared, text, leases, deliveries) = Default::default();
         Running {
             destination,
-            frontend: Arc::new(Frontend { address: config.listen, tls: None }),
+            frontend: Arc::new(Frontend { address: config.listen.clone(), tls: None }),
             source: source.into(),
-            listen: config.listen,
+            listen: config.listen.clone(),
             listener,
             listen_as_written: config.listen_as_written.clone(),
             selection: None,
@@ -96,8 +96,8 @@ impl Running {
         Running { set_aside, is_from_template: true, ..Running::new(config, engine, super::CONFIGURATION) }
     }
 
-    pub fn address(&self) -> Option<SocketAddr> {
-        self.selection.is_none().then_some(self.frontend.address)
+    pub fn place(&self) -> Option<Listen> {
+        self.selection.is_none().then(|| self.frontend.address.clone())
     }
 
     pub async fn configure(
@@ -111,7 +111,7 @@ impl Running {
     ) {
         let (name, before) = (&config.name.clone(), self.destination.snapshot());
         let is_new_listener = listener.as_ref().map(Arc::as_ptr) != self.listener.as_ref().map(Arc::as_ptr);
-        let address = listener.as_ref().map_or(config.listen, |listener| listener.address);
+        let address = listener.as_ref().map_or(&config.listen, |listener| &listener.address).clone();
         let selection = config.intercept.clone().map(|intercept| Selection::new(intercept, self.selection.as_deref()));
         let old = std::mem::replace(&mut self.selection, selection);
         if let Some(intercept) = &config.intercept {
@@ -219,7 +219,8 @@ impl Running {
     }
 
     pub async fn listen_again(&mut self, engine: &Engine) -> Result<(), BindError> {
-        let address = self.listener.insert(Listener::open(bind(self.frontend.address)?, &engine.workers)).address;
+        let address =
+            self.listener.insert(Listener::open(bind(&self.frontend.address)?, &engine.workers)).address.clone();
         (self.frontend, self.listen_as_written) =
             (Arc::new(Frontend { address, tls: self.frontend.tls.clone() }), None);
         self.put_in_force(Snapshot::clone(&self.destination.snapshot()), true, engine, "").await;
@@ -311,7 +312,8 @@ impl Running {
             set_outage(workers, &self.destination, None).await;
         }
         // Open TCP connections draw for a rule as it is armed, ahead of any that come later.
-        if !armed.is_empty() && self.destination.snapshot().protocol() != Protocol::Http {
+        let is_http = self.destination.snapshot().protocol() == Protocol::Http;
+        if armed.iter().any(|armed| !is_http || armed.rule.acts_on_open_connections()) {
             downstream::notify(workers, &self.destination, Notice::NewRules).await;
         }
         let proxy = &self.destination.name;

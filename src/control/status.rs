@@ -1,7 +1,6 @@
 //! What is armed and what is stuck, as plain data. The API gives these as they are.
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -21,13 +20,16 @@ use crate::spec::yaml::hide_secrets;
 pub struct ProxyStatus {
     pub name: String,
     /// `None` if it intercepts.
-    pub listen: Option<SocketAddr>,
+    pub listen: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub intercept: Option<InterceptStatus>,
     pub upstream: String,
     pub listening: bool,
     pub source: String,
     pub connections_open: i64,
+    /// How many of a database's connections were relayed as raw TCP, by the reason why they could not be read.
+    #[serde(default)]
+    pub unread: BTreeMap<String, u64>,
     pub in_flight: u64,
     /// Exchanges in flight for over a second.
     #[serde(default)]
@@ -172,6 +174,7 @@ impl Engine {
         });
         let mut toxics: Vec<_> = running.leases.iter().filter_map(|lease| lease.toxic.clone()).collect();
         toxics.sort_by_key(|toxic| !toxic.is_upstream());
+        let unread = proxy.usage.lock().unread.iter().map(|(why, count)| (why.to_string(), *count)).collect();
         let intercept = running.selection.as_ref().map(|selection| {
             let (usage, patterns) = (proxy.usage.lock(), &selection.settings.patterns);
             let patterns = if running.is_from_template { proxy.name.clone() } else { patterns.to_string() };
@@ -179,7 +182,8 @@ impl Engine {
         });
         ProxyStatus {
             name: proxy.name.clone(),
-            listen: running.address(),
+            listen: running.place().map(|place| place.to_string()),
+            unread,
             intercept,
             upstream: snapshot.upstream().to_string(),
             listening: running.listener.is_some() || (running.selection.is_some() && running.is_enabled),

@@ -109,7 +109,7 @@ impl Runner<'_> {
         self.engine.apply(at_rest).await?;
         let variables = (self.on_listening)()?;
         let addresses: Addresses =
-            self.engine.proxies().iter().filter_map(|proxy| Some((proxy.name.clone(), proxy.address?))).collect();
+            self.engine.proxies().iter().filter_map(|proxy| Some((proxy.name.clone(), proxy.address()?))).collect();
         let services = self.start_services(scenario, ports, &addresses, results.seed, started).await?;
         for process in &scenario.processes {
             started.processes.push((

@@ -162,7 +162,7 @@ impl Firing {
     }
 
     /// The point is reached. Returns whether the fault takes effect.
-    pub(super) fn begin(&mut self) -> bool {
+    pub fn begin(&mut self) -> bool {
         self.notice_lift();
         self.progress =
             if self.progress == Progress::Drawn && self.state.engage() { Progress::Active } else { Progress::Over };

@@ -27,7 +27,6 @@ use crate::fault::{Abort, Blame};
 use crate::grpc::is_grpc;
 use crate::metrics::{GuardMeter, Metrics};
 use crate::pool::Pool;
-use crate::spec::Protocol;
 use crate::spec::{Ending, Guard, Kind, LocalReply, Traffic};
 
 /// A guard in force. Its state is shared by all workers.
@@ -71,8 +70,7 @@ impl ActiveGuard {
                 || head.headers.contains_key(UPGRADE)
                 || (head.method.is_safe() && !self.spec.spools_reads)
         };
-        let protocol = if traffic.request.is_some() { Protocol::Http } else { Protocol::Tcp };
-        self.spec.protocols.contains(protocol)
+        self.spec.protocols.contains(traffic.protocol)
             && self.spec.matcher.matches(traffic)
             && !(self.spec.spool().is_some() && traffic.request.is_some_and(needs_upstream))
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use super::interceptor::Interceptor;
 use super::table::Claim;
 use crate::net::Dialer;
+use crate::net::Listen;
 use crate::net::timer::Alarm;
 use crate::net::tls::{Hello, UpstreamTls};
 use crate::net::{Caller, End, Endpoint, Instant, Resolution, Socket};
@@ -53,7 +54,7 @@ impl Intercepted {
     pub async fn serve(mut self, dial: Option<Dial>) -> bool {
         let original = Rc::new(Original::new(self.caller.clone(), self.upstream(Scheme::Tcp, None), dial));
         loop {
-            let frontend = Arc::new(Frontend { address: self.peer, tls: None });
+            let frontend = Arc::new(Frontend { address: Listen::Tcp(self.peer), tls: None });
             let downstream = Downstream::new(frontend, self.destination().clone(), self.peer, Some(original.clone()));
             let connection = Connection::new(downstream, self.socket.clone());
             match supervise(&connection, || self.relay(&connection, &original)).await {
@@ -93,8 +94,18 @@ impl Intercepted {
         }
         let scheme = self.scheme(&greeting, tls.is_some(), original.is_proxy_client);
         if let Some(label) = greeting.label(tls.is_some()) {
-            let label = if scheme.protocol() == Protocol::Tcp && greeting.is_http() { "tcp" } else { label };
+            let label = match scheme.protocol() {
+                Protocol::Tcp if !matches!(greeting, Greeting::Tls(_) | Greeting::Other) => "tcp",
+                Protocol::Postgres => "postgres",
+                Protocol::Mysql => "mysql",
+                Protocol::Redis => "redis",
+                Protocol::Dns => "dns",
+                _ => label,
+            };
             self.destination().usage.lock().note_protocol(label, scheme.protocol());
+        }
+        if scheme.has_inner_tls() {
+            tls = self.prepare_inner_tls(original, scheme);
         }
         if scheme != Scheme::Tcp {
             original.upstream.replace(self.upstream(scheme, tls));
@@ -165,24 +176,48 @@ impl Intercepted {
     }
 
     fn scheme(&self, greeting: &Greeting, is_in_tls: bool, is_proxy_client: bool) -> Scheme {
-        let is_http = match self.destination().snapshot.load().protocol() {
-            _ if is_proxy_client => true,
-            Protocol::Any => greeting.is_http(),
-            Protocol::Http => !matches!(greeting, Greeting::Tls(_) | Greeting::None),
-            Protocol::Tcp => false,
+        let protocol = match (self.destination().snapshot.load().protocol(), greeting) {
+            _ if is_proxy_client => Protocol::Http,
+            (_, Greeting::Tls(_) | Greeting::None) => Protocol::Tcp,
+            (Protocol::Any, Greeting::Http1(_) | Greeting::Http2) => Protocol::Http,
+            (Protocol::Any, Greeting::Postgres) => Protocol::Postgres,
+            (Protocol::Any, Greeting::Mysql) => Protocol::Mysql,
+            (Protocol::Any, Greeting::Redis) => Protocol::Redis,
+            (Protocol::Any, Greeting::Other) if self.endpoint.port == 53 => Protocol::Dns,
+            // An inline command shows nothing of Redis, but another connection may have.
+            (Protocol::Any, Greeting::Other) if self.destination().usage.lock().has_spoken(Protocol::Redis) => {
+                Protocol::Redis
+            }
+            (protocol, _) => protocol,
         };
-        match (is_http, is_in_tls) {
-            (true, true) => Scheme::Https,
-            (true, false) if *greeting == Greeting::Http2 => Scheme::H2c,
-            (true, false) => Scheme::Http,
-            (false, true) => Scheme::Tls,
-            (false, false) => Scheme::Tcp,
+        match (protocol, is_in_tls) {
+            (Protocol::Http, true) => Scheme::Https,
+            (Protocol::Http, false) if *greeting == Greeting::Http2 => Scheme::H2c,
+            (Protocol::Http, false) => Scheme::Http,
+            (Protocol::Redis, true) => Scheme::Rediss,
+            (_, true) => Scheme::Tls,
+            (Protocol::Postgres, false) => Scheme::Postgres,
+            (Protocol::Mysql, false) => Scheme::Mysql,
+            (Protocol::Redis, false) => Scheme::Redis,
+            (Protocol::Dns, false) => Scheme::Dns,
+            _ => Scheme::Tcp,
         }
+    }
+
+    /// For a database that begins TLS itself. Returns the settings toward the upstream.
+    fn prepare_inner_tls(&self, original: &Original, scheme: Scheme) -> Option<Arc<UpstreamTls>> {
+        let settings = &self.claim.as_ref()?.selection.settings;
+        let (tls, names) = (settings.tls.as_ref()?, self.possible_names());
+        original.inner_tls.set(self.interceptor.authority()?.config((names.clone(), None)).ok());
+        // PostgreSQL's logins fail with TLS on both legs, and on loopback no wire carries the plain one.
+        let is_local = self.addresses.iter().flatten().all(|address| address.ip().is_loopback());
+        let stays_plain = scheme == Scheme::Postgres && is_local && !settings.has_upstream_tls;
+        tls.toward(&names[0], &names[1..]).ok().filter(|_| !stays_plain).map(Arc::new)
     }
 
     fn upstream(&self, scheme: Scheme, tls: Option<Arc<UpstreamTls>>) -> Arc<Upstream> {
         let mut config = UpstreamConfig::plain(scheme, self.endpoint.clone(), "");
-        config.tls = tls;
+        *(if scheme.has_inner_tls() { &mut config.inner_tls } else { &mut config.tls }) = tls;
         let descriptors = self.destination().descriptors.clone();
         Upstream::through(
             Dialer::among(self.addresses.clone(), self.source, self.endpoint.clone(), descriptors),

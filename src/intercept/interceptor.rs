@@ -138,6 +138,24 @@ impl Interceptor {
             .map_or(Found::Now(None), |(choice, target)| self.take(&table, choice, target))
     }
 
+    /// Whose rules a program's queries to `server` meet: a proxy's that intercepts it, or a `dns://` proxy's that leads
+    /// there or is the only one. Such a proxy comes before `--intercept`, as every proxy of a file does.
+    #[cfg(target_os = "linux")]
+    pub(super) async fn name_server(&self, server: SocketAddr) -> Arc<Destination> {
+        let (table, target) = (self.table.load_full(), target(server, None));
+        let leads_there = |proxy: &&Arc<Destination>| {
+            table.name_servers.len() == 1 || proxy.snapshot.load().upstream().endpoint == server.into()
+        };
+        match (table.choose(target), table.name_servers.iter().find(leads_there)) {
+            (Choice::Own(_) | Choice::Nobody, Some(proxy)) => proxy.clone(),
+            _ => {
+                let claim = self.wait_for(self.find(target)).await;
+                claim.iter().for_each(|_| self.misses.note_connect());
+                self.destination_of(claim.as_deref()).clone()
+            }
+        }
+    }
+
     pub(super) fn find(&self, target: Target) -> Found {
         let table = self.table.load();
         self.take(&table, table.choose(target), target)

@@ -50,6 +50,8 @@ pub struct Table {
     /// What `--intercept` takes of the rest, and the proxies that it has made.
     pub template: Option<Arc<Selection>>,
     pub made: HashMap<String, Arc<Claim>>,
+    /// The proxies with a `dns://` upstream.
+    pub name_servers: Vec<Arc<Destination>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -205,7 +207,10 @@ mod tests {
 
     fn table(patterns: &str) -> Table {
         let patterns = AddressPatterns::read(&Node::literal("", patterns)).unwrap();
-        Table { template: Some(Selection::new(Intercept { patterns, tls: None }, None)), ..Table::default() }
+        Table {
+            template: Some(Selection::new(Intercept { patterns, tls: None, has_upstream_tls: false }, None)),
+            ..Table::default()
+        }
     }
 
     fn at_connect(patterns: &str, address: &str, names: &[&str]) -> Option<Choice> {

@@ -12,7 +12,7 @@ use rustls::ServerConfig;
 use crate::fault::Blame;
 use crate::net::End;
 use crate::net::tls::{Authority, Hello, TrustFiles, server_config};
-use crate::proxy::handshake;
+
 use crate::relay::{Connection, Original, Upstream};
 
 const MAX_CERTIFICATES: usize = 1_000;
@@ -74,10 +74,10 @@ impl RunAuthority {
             let _ = poll_fn(|cx| socket.poll_write(cx, &[IoSlice::new(ALERT)])).await;
             return Err(End::Fin);
         };
-        handshake(connection, config).await
+        connection.accept_tls(config).await
     }
 
-    fn config(&self, offered: Offered) -> Result<Arc<ServerConfig>, Box<dyn Error>> {
+    pub fn config(&self, offered: Offered) -> Result<Arc<ServerConfig>, Box<dyn Error>> {
         if let Some(config) = self.configs.lock().get(&offered) {
             return Ok(config.clone());
         }

@@ -73,6 +73,13 @@ impl InFlight {
         &self.record
     }
 
+    /// Counts `count` exchanges that began with this one, and have ended now.
+    pub fn count_alike(&mut self, outcome: Outcome, code: Code, count: u64) {
+        let duration = self.record.began.elapsed();
+        let record = Record { duration, upstream_time: duration, outcome, code, ..self.record.clone() };
+        self.route.count_alike(self.worker, &record, count);
+    }
+
     fn count_upstream_time(&mut self, now: Instant) {
         let since = std::mem::replace(&mut self.cause_since, now);
         if self.cause == Cause::Upstream {

@@ -8,7 +8,8 @@ use prometheus::{IntCounter, IntCounterVec, IntGauge};
 
 use super::series::Series;
 
-const ERROR_CAUSES: [&str; 11] = [
+const ERROR_CAUSES: [&str; 12] = [
+    "unread",
     "upstream_refused",
     "upstream_timeout",
     "upstream_unreachable",

@@ -33,6 +33,19 @@ pub enum Code {
     None,
     Http(u16),
     Grpc(u8),
+    /// A database or a name server has done what it was asked.
+    Ok,
+    SqlState([u8; 5]),
+    Mysql(u16),
+    /// An error of Redis or DNS.
+    Named(&'static str),
+}
+
+impl Code {
+    pub fn sql_state(bytes: &[u8]) -> Option<Code> {
+        let is_state = bytes.iter().all(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase());
+        bytes.try_into().ok().filter(|_| is_state).map(Code::SqlState)
+    }
 }
 
 impl Outcome {
@@ -47,7 +60,7 @@ impl Outcome {
     pub fn has_served(self, code: Code) -> bool {
         matches!(
             (self, code),
-            (Outcome::Forwarded, Code::None | Code::Http(..400) | Code::Grpc(0))
+            (Outcome::Forwarded, Code::None | Code::Http(..400) | Code::Grpc(0) | Code::Ok | Code::Named("NXDOMAIN"))
                 | (Outcome::Guarded, Code::Http(..400))
         )
     }
@@ -65,7 +78,10 @@ impl fmt::Display for Code {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Code::None => f.write_str("none"),
-            Code::Http(status) => status.fmt(f),
+            Code::Http(status) | Code::Mysql(status) => status.fmt(f),
+            Code::Ok => f.write_str("ok"),
+            Code::SqlState(state) => state.escape_ascii().fmt(f),
+            Code::Named(name) => f.write_str(name),
             Code::Grpc(status) => f.write_str(grpc::STATUSES.get(usize::from(*status)).unwrap_or(&"UNKNOWN")),
         }
     }
@@ -111,6 +127,8 @@ pub struct Details {
     pub route: String,
     /// The method and the path, without the query, which may hold secrets. `None` on TCP, and at `accept`.
     pub request: Option<(Method, String)>,
+    /// A statement without its literals, a Redis command without its arguments, or a DNS question.
+    pub command: Option<String>,
     /// The rules that fired.
     pub rules: Vec<Arc<str>>,
     /// The size of the response's body.
@@ -142,7 +160,7 @@ impl Record {
     }
 
     pub fn log(&self) {
-        let Some(Details { destination, route, request, rules, .. }) = self.details.as_deref() else { return };
+        let Some(Details { destination, route, request, command, rules, .. }) = self.details.as_deref() else { return };
         tracing::info!(
             target: "tarpit::exchange",
             proxy = destination,
@@ -150,6 +168,7 @@ impl Record {
             route,
             method = request.as_ref().map(|(method, _)| method.as_str()),
             path = request.as_ref().map(|(_, path)| path),
+            command,
             outcome = self.outcome.label(),
             code = %self.code,
             ms = self.duration.as_micros() as f64 / 1e3,

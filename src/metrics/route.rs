@@ -17,6 +17,8 @@ use super::times::Times;
 use super::{Cause, Code, Outcome, Totals};
 use crate::net::Instant;
 
+const MAX_CODES: usize = 100;
+
 pub struct RouteMeter {
     series: Series,
     /// One for each worker, so that only a scrape ever contends for the lock.
@@ -130,10 +132,7 @@ impl RouteMeter {
         if record.stopped_at.is_some() && matches!(outcome, Outcome::Guarded | Outcome::Abandoned) {
             *longest_timer = duration.max(*longest_timer);
         }
-        match counters.iter().find(|(o, c, _)| (*o, *c) == (outcome, code)) {
-            Some((.., counter)) => counter.inc(),
-            None => counters.push_mut((outcome, code, self.requests(outcome, code))).2.inc(),
-        }
+        self.count(counters, record, 1);
         let call = Assessment::of(record);
         if call.is_good {
             good.add(duration);
@@ -142,6 +141,38 @@ impl RouteMeter {
             failures.get_or_insert_default().add(&call, now);
         }
         call.is_affected()
+    }
+
+    /// Counts exchanges that were never listed as in flight.
+    pub(super) fn count_alike(&self, worker: usize, record: &Record, count: u64) {
+        let Shard { counters, good, .. } = &mut *self.shards[worker].lock();
+        for histogram in [&self.request_duration, &self.upstream_duration] {
+            // It adds to the shared histogram once, when it is dropped.
+            let local = histogram.local();
+            (0..count).for_each(|_| local.observe(record.duration.as_secs_f64()));
+        }
+        self.count(counters, record, count);
+        if Assessment::of(record).is_good {
+            good.add_many(record.duration, count);
+        }
+    }
+
+    fn count(
+        &self,
+        counters: &mut Vec<(Outcome, Code, IntCounter)>,
+        &Record { outcome, code, .. }: &Record,
+        count: u64,
+    ) {
+        // A database's procedures can make up any number of codes.
+        let is_known = |code| counters.iter().position(|(o, c, _)| (*o, *c) == (outcome, code));
+        let is_made_up = counters.len() >= MAX_CODES
+            && matches!(code, Code::SqlState(_) | Code::Mysql(_))
+            && is_known(code).is_none();
+        let code = if is_made_up { Code::Named("other") } else { code };
+        match is_known(code) {
+            Some(at) => counters[at].2.inc_by(count),
+            None => counters.push_mut((outcome, code, self.requests(outcome, code))).2.inc_by(count),
+        }
     }
 
     pub(super) fn add_to(&self, totals: &mut Totals) {

@@ -9,8 +9,12 @@ pub struct Times<const DIGITS: u8 = 2>(Option<Box<Histogram<u64>>>);
 
 impl<const DIGITS: u8> Times<DIGITS> {
     pub fn add(&mut self, time: Duration) {
+        self.add_many(time, 1);
+    }
+
+    pub fn add_many(&mut self, time: Duration, count: u64) {
         // It grows as needed, so neither this nor a merge can fail.
-        let _ = self.micros().map(|micros| micros.record(time.as_micros() as u64));
+        let _ = self.micros().map(|micros| micros.record_n(time.as_micros() as u64, count));
     }
 
     pub fn merge(&mut self, other: &Self) {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::path::{Path, PathBuf};
 
 /// A host and port. The host is resolved only when needed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,6 +38,20 @@ impl Endpoint {
         Ok(Endpoint { host: host.to_ascii_lowercase(), port })
     }
 
+    pub fn unix(path: &Path) -> Endpoint {
+        Endpoint { host: path.display().to_string(), port: 0 }
+    }
+
+    /// The file, if it is a Unix socket.
+    pub fn path(&self) -> Option<&Path> {
+        self.host.starts_with('/').then(|| Path::new(&self.host))
+    }
+
+    /// What to call the server in TLS and HTTP.
+    pub fn name(&self) -> &str {
+        if self.path().is_some() { "localhost" } else { &self.host }
+    }
+
     /// Blocks on DNS.
     pub fn resolve(&self) -> std::io::Result<Vec<SocketAddr>> {
         Ok((self.host.as_str(), self.port).to_socket_addrs()?.collect())
@@ -52,10 +67,76 @@ impl From<SocketAddr> for Endpoint {
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.host.contains(':') {
+            _ if self.path().is_some() => write!(f, "unix:{}", self.host),
             true => write!(f, "[{}]:{}", self.host, self.port),
             false => write!(f, "{}:{}", self.host, self.port),
         }
     }
+}
+
+/// Where a proxy listens.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Listen {
+    Tcp(SocketAddr),
+    TcpAndUdp(SocketAddr),
+    Unix(PathBuf),
+}
+
+impl Listen {
+    pub fn parse(text: &str, has_udp: bool) -> Result<Listen, String> {
+        match unix_path(text) {
+            Some(_) if has_udp => Err("a proxy for UDP listens on a port, not on a Unix socket".into()),
+            Some(path) => path.map(Listen::Unix),
+            None => listen_address(text).map(if has_udp { Listen::TcpAndUdp } else { Listen::Tcp }),
+        }
+    }
+
+    pub fn address(&self) -> Option<SocketAddr> {
+        match self {
+            Listen::Tcp(address) | Listen::TcpAndUdp(address) => Some(*address),
+            Listen::Unix(_) => None,
+        }
+    }
+
+    /// Zero for a Unix socket.
+    pub fn port(&self) -> u16 {
+        self.address().map_or(0, |address| address.port())
+    }
+
+    /// Whether the system is to choose the port.
+    pub fn is_open_choice(&self) -> bool {
+        self.address().is_some_and(|address| address.port() == 0)
+    }
+
+    pub fn competes_with(&self, other: &Listen) -> bool {
+        self.address().zip(other.address()).map_or(self == other, |(ours, theirs)| overlap(ours, theirs))
+    }
+
+    /// Whether a connection to `endpoint` would arrive here. Blocks on DNS.
+    pub fn is_reached_by(&self, endpoint: &Endpoint) -> bool {
+        match self.address() {
+            Some(own) => endpoint.resolve().is_ok_and(|targets| targets.iter().any(|target| reaches(*target, own))),
+            None => endpoint.path().is_some_and(|path| *self == Listen::Unix(path.into())),
+        }
+    }
+}
+
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Listen::Tcp(address) | Listen::TcpAndUdp(address) => address.fmt(f),
+            Listen::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+/// The file in `unix:PATH`, made absolute. `None` if the text is not of that form.
+pub fn unix_path(text: &str) -> Option<Result<PathBuf, String>> {
+    let (_, path) = text.trim().split_at_checked(5).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("unix:"))?;
+    // A host may be named `unix` too.
+    let path = Some(path.strip_prefix("//").unwrap_or(path)).filter(|path| path.parse::<u16>().is_err())?;
+    let checked = std::path::absolute(path).and_then(|path| socket2::SockAddr::unix(&path).map(|_| path));
+    Some(checked.map_err(|error| format!("`{path}` cannot be a Unix socket: {error}")))
 }
 
 /// Where to listen. Of a name's addresses, an IPv4 one is preferred.
@@ -66,7 +147,7 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
 }
 
 /// Whether listeners on these two addresses would compete for a port.
-pub fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
+fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
     a.port() != 0 && a.port() == b.port() && (covers(a.ip(), b.ip()) || covers(b.ip(), a.ip()))
 }
 

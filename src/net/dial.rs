@@ -10,8 +10,9 @@ use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::address::reaches;
 use super::descriptors::Account;
-use super::{Endpoint, Instant, Socket, descriptors, reaches};
+use super::{Endpoint, Instant, Socket, descriptors};
 
 /// How long an answer from DNS, good or bad, is reused.
 const DNS_LIFETIME: Duration = Duration::from_secs(1);
@@ -60,6 +61,9 @@ impl Dialer {
 
     /// Tries each address of the name, except one that leads back to `own_listener`.
     pub async fn connect(&self, own_listener: Option<SocketAddr>) -> Result<Socket, DialError> {
+        if let Some(path) = self.endpoint.path() {
+            return Box::pin(self.connect_unix(path)).await.map_err(DialError::Connect);
+        }
         let addresses = self.addresses().await.map_err(DialError::Dns)?;
         let mut untried =
             addresses.into_iter().filter(|address| own_listener.is_none_or(|own| !reaches(*address, own))).peekable();
@@ -78,6 +82,16 @@ impl Dialer {
                     None => return Err(failure),
                 },
                 () = tokio::time::sleep(ATTEMPT_DELAY), if untried.peek().is_some() => {}
+            }
+        }
+    }
+
+    /// No event says when a full queue has room again, so this polls.
+    async fn connect_unix(&self, path: &std::path::Path) -> io::Result<Socket> {
+        loop {
+            match Dialling::begin(socket2::SockAddr::unix(path)?, None, &self.descriptors) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => tokio::time::sleep(ATTEMPT_DELAY / 25).await,
+                dialling => return Socket::dialled(dialling?).await,
             }
         }
     }
@@ -121,7 +135,7 @@ impl DialError {
             DialError::Tls(_) => "upstream_tls",
             DialError::Connect(error) if descriptors::are_exhausted(error) => "out_of_descriptors",
             DialError::Connect(error) => match error.kind() {
-                io::ErrorKind::ConnectionRefused => "upstream_refused",
+                io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => "upstream_refused",
                 io::ErrorKind::TimedOut => "upstream_timeout",
                 _ => "upstream_unreachable",
             },

@@ -23,8 +23,9 @@ pub mod timer;
 pub mod tls;
 #[cfg(target_os = "linux")]
 pub mod trap;
+pub mod udp;
 
-pub use address::{Endpoint, from_here, listen_address, overlap, reaches};
+pub use address::{Endpoint, Listen, from_here, listen_address, unix_path};
 pub use caller::Caller;
 pub use child::{Child, Signaller, remember_nohup};
 pub use dial::{DialError, Dialer, Resolution};

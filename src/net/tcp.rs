@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, recv, send, sendmsg};
-use socket2::{Domain, TcpKeepalive};
+use socket2::TcpKeepalive;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, ReadBuf};
 
@@ -50,11 +50,16 @@ pub struct Dialling {
 }
 
 impl Dialling {
-    pub fn begin(address: SocketAddr, source: Option<IpAddr>, account: &Account) -> io::Result<Dialling> {
+    pub fn begin(
+        address: impl Into<socket2::SockAddr>,
+        source: Option<IpAddr>,
+        account: &Account,
+    ) -> io::Result<Dialling> {
         let descriptor = Descriptor::for_upstream(account)?;
-        let socket = sys::new_socket(Domain::for_address(address))?;
+        let address = address.into();
+        let socket = sys::new_socket(address.domain())?;
         source.map(|source| socket.bind(&SocketAddr::new(source, 0).into())).transpose()?;
-        match socket.connect(&address.into()) {
+        match socket.connect(&address) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Ok(Dialling { socket, descriptor }),
         }

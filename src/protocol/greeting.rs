@@ -59,10 +59,6 @@ impl Greeting {
         })
     }
 
-    pub fn is_http(&self) -> bool {
-        matches!(self, Greeting::Http1(_) | Greeting::Http2)
-    }
-
     /// The protocol's name. `is_in_tls` says that tarpit has opened TLS around it.
     pub fn label(&self, is_in_tls: bool) -> Option<&'static str> {
         Some(match self {

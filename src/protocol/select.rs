@@ -16,7 +16,11 @@ const GREETING_WAIT: Duration = Duration::from_millis(250);
 pub async fn serve(connection: &Connection) -> End {
     let protocol = connection.downstream.upstream().config.scheme.protocol();
     match protocol {
-        Protocol::Tcp | Protocol::Any => Box::pin(super::tcp::serve(connection)).await,
+        Protocol::Postgres | Protocol::Mysql | Protocol::Redis => {
+            Box::pin(super::database::serve(connection, protocol)).await.unwrap_or_else(|end| end)
+        }
+        Protocol::Dns => Box::pin(super::dns::serve(connection)).await,
+        Protocol::Tcp | Protocol::Udp | Protocol::Any => Box::pin(super::tcp::serve(connection)).await,
         Protocol::Http => serve_http(connection).await,
     }
 }

@@ -9,6 +9,7 @@ use crate::fault::{FaultChain, Hold, Item};
 use crate::metrics::Outcome;
 use crate::net;
 use crate::net::{Accepted, End, Instant};
+use crate::relay::TenureWatch;
 use crate::relay::downstream::{Downstream, Frontend};
 use crate::relay::{Connection, Destination, Event, ExchangeGuard, Holder};
 use crate::spec::{Outage, Protocol};
@@ -50,14 +51,15 @@ pub async fn supervise<T, F: Future<Output = Result<T, End>>>(
         Box::pin(socket.finish(end)).await;
         None
     });
-    let (mut is_silenced, mut has_left) = (false, false);
+    let (mut is_silenced, mut has_left, mut tenure) = (false, false, TenureWatch::default());
     let result = poll_fn(|cx| {
         downstream.set_waker(cx.waker());
+        let aged_out = tenure.poll(cx, downstream);
         if is_silenced != (downstream.outage() == Some(Outage::Blackhole)) {
             is_silenced = !is_silenced;
             socket.drop_packets(is_silenced);
         }
-        let polled = match downstream.cut() {
+        let polled = match if let Poll::Ready(end) = aged_out { Some(end) } else { downstream.cut() } {
             None if is_silenced => socket.poll_gone(cx).map(|_| None),
             None => work.as_mut().poll(cx),
             Some(end) => {
@@ -82,8 +84,9 @@ async fn serve(connection: &Connection, at_accept: FaultChain) -> Result<End, En
     if !at_accept.is_clear() {
         Box::pin(pass_accept(connection, at_accept)).await?;
     }
-    if let Some(config) = &connection.downstream.frontend.tls {
-        Box::pin(handshake(connection, config.clone())).await?;
+    let has_inner_tls = || connection.downstream.upstream().config.scheme.has_inner_tls();
+    if let Some(config) = connection.downstream.frontend.tls.as_ref().filter(|_| !has_inner_tls()) {
+        Box::pin(connection.accept_tls(config.clone())).await?;
     }
     Ok(crate::protocol::serve(connection).await)
 }
@@ -113,21 +116,4 @@ pub async fn pass_accept(Connection { downstream, socket }: &Connection, mut cha
     exchange.discard();
     downstream.held_at_accept.set(socket.has_unread().then(|| (since, Instant::now())));
     Ok(())
-}
-
-pub async fn handshake(connection: &Connection, config: Arc<rustls::ServerConfig>) -> Result<(), End> {
-    let Connection { downstream, socket } = connection;
-    // A probe that connects and closes has not failed at anything.
-    connection.begins_with(b"\x16").await.ok_or(End::Fin)?;
-    socket.accept_tls(config).await.map_err(|error| {
-        let error = net::tls::explain(&error);
-        let (caller, advice) = match downstream.caller() {
-            Some(caller) => (caller.name(), "; if it has a list of CAs of its own, add $TARPIT_CA to that"),
-            None => (downstream.peer.to_string(), ""),
-        };
-        downstream
-            .destination
-            .report("caller_tls", format_args!("the TLS handshake with the caller {caller} failed: {error}{advice}"));
-        End::Fin
-    })
 }

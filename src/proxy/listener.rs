@@ -1,19 +1,22 @@
 //! A listener: its task accepts connections for one destination, and hands them to the workers.
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep_until;
 
 use super::accept::start;
 use crate::net;
+use crate::net::Listen;
 use crate::net::{Accepted, BindError, Instant, Mode, Port, descriptors};
+use crate::protocol::DatagramPort;
 use crate::relay::downstream::{Frontend, set_outage};
 use crate::relay::{Destination, Workers};
 use crate::spec::Outage;
+use crate::spec::Protocol;
 
 /// After a failure, such as running out of descriptors. Callers wait in the kernel's queue meanwhile.
 const RETRY_AFTER: Duration = Duration::from_millis(50);
@@ -24,22 +27,26 @@ type Command = (Option<Settings>, oneshot::Sender<()>);
 
 /// The port closes when this is dropped.
 pub struct Listener {
-    pub address: SocketAddr,
+    pub address: Listen,
     commands: mpsc::Sender<Command>,
 }
 
 impl Listener {
     /// Accepts nothing until [`Listener::serve`] is called.
-    pub fn open(port: Port, workers: &Arc<Workers>) -> Arc<Listener> {
+    pub fn open(mut port: Port, workers: &Arc<Workers>) -> Arc<Listener> {
         let (commands, inbox) = mpsc::channel(1);
-        let (address, for_task) = (port.address(), workers.clone());
-        workers.on_next(move || match net::Acceptor::new(port) {
-            Ok(acceptor) => drop(tokio::task::spawn_local(
-                Task { acceptor, workers: for_task, next_look: None, is_paused: true }.run(inbox),
-            )),
-            Err(error) => tracing::error!(%error, "cannot listen on {address}"),
+        let (listener, for_task) = (Listener { address: port.place().clone(), commands }, workers.clone());
+        let (address, udp) = (port.place().clone(), port.udp.take());
+        workers.on_next(move || {
+            let opened = udp.map(DatagramPort::new).transpose().and_then(|udp| Ok((udp, net::Acceptor::new(port)?)));
+            match opened {
+                Ok((udp, acceptor)) => drop(tokio::task::spawn_local(
+                    Task { acceptor, udp, workers: for_task, next_look: None, is_paused: true }.run(inbox),
+                )),
+                Err(error) => tracing::error!(%error, "cannot listen on {address}"),
+            }
         });
-        Arc::new(Listener { address, commands })
+        Arc::new(listener)
     }
 
     /// Resolves once new connections go to `destination`, and its outages are in force or lifted.
@@ -61,6 +68,7 @@ impl Listener {
 
 struct Task {
     acceptor: net::Acceptor,
+    udp: Option<DatagramPort>,
     workers: Arc<Workers>,
     /// When an outage may begin or end, or a pause is over.
     next_look: Option<Instant>,
@@ -87,19 +95,20 @@ impl Task {
     ) -> Option<Command> {
         loop {
             tokio::select! {
-                biased;
-                command = inbox.recv() => return command,
-                () = sleep_until(self.next_look.unwrap_or_else(Instant::now)), if self.next_look.is_some() => {
-                    self.follow_outages(destination).await;
-                }
-                accepted = self.acceptor.accept(&destination.descriptors), if !self.is_paused => match accepted {
-                    Ok(accepted) => {
-                        let (frontend, destination) = (frontend.clone(), destination.clone());
-                        self.workers.on_next(move || start(destination, frontend, accepted));
-                    }
-                    Err(error) => self.pause(destination, &error),
-                },
-            }
+                            biased;
+                            command = inbox.recv() => return command,
+                            () = sleep_until(self.next_look.unwrap_or_else(Instant::now)), if self.next_look.is_some() => {
+                                self.follow_outages(destination).await;
+                            }
+                            Some(()) = OptionFuture::from(self.udp.as_ref().map(|udp| udp.relay_one(frontend, destination))) => {}
+            accepted = self.acceptor.accept(&destination.descriptors), if !self.is_paused => match accepted {
+                                Ok(accepted) => {
+                                    let (frontend, destination) = (frontend.clone(), destination.clone());
+                                    self.workers.on_next(move || start(destination, frontend, accepted));
+                                }
+                                Err(error) => self.pause(destination, &error),
+                            },
+                        }
         }
     }
 
@@ -112,12 +121,14 @@ impl Task {
         let snapshot = destination.snapshot();
         let (wanted, next_change) = snapshot.rules.outage(Instant::now());
         (self.is_paused, self.next_look) = (false, next_change);
+        let is_refusing = matches!(wanted, Some((Outage::Refuse, _)));
         let adjusted = self.acceptor.set_mode(match wanted {
+            _ if snapshot.protocol() == Protocol::Udp => Mode::Refuse,
             None => Mode::Accept,
             Some((Outage::Refuse, _)) => Mode::Refuse,
             Some((Outage::Blackhole, _)) => Mode::Ignore,
         });
-        if let Err(error) = adjusted {
+        if let Err(error) = adjusted.and(self.udp.iter().try_for_each(|udp| udp.set_refusing(is_refusing))) {
             self.pause(destination, &error);
         }
         set_outage(&self.workers, destination, wanted).await;
@@ -145,6 +156,6 @@ fn report_failure(destination: &Destination, error: &io::Error) {
     }
 }
 
-pub fn bind(address: SocketAddr) -> Result<Port, BindError> {
-    Port::listen(address).map_err(|error| BindError(address, error))
+pub fn bind(address: &Listen) -> Result<Port, BindError> {
+    Port::open(address).map_err(|error| BindError(address.clone(), error))
 }

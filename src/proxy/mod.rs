@@ -3,5 +3,5 @@
 mod accept;
 mod listener;
 
-pub use accept::{draw_at_accept, handshake, pass_accept, supervise};
+pub use accept::{draw_at_accept, pass_accept, supervise};
 pub use listener::{Listener, accept_each, bind};

@@ -2,12 +2,14 @@
 
 use std::future::poll_fn;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
 use super::downstream::Downstream;
 use super::trace::Event;
 use crate::net::Socket;
+use crate::net::{End, tls};
 
 /// A FIN this soon after the caller's bytes is a half-close or a goodbye. A later one is a caller who stopped waiting.
 pub const PROMPT_FIN: Duration = Duration::from_millis(20);
@@ -34,6 +36,24 @@ impl Connection {
             polled => polled.map(|agrees| self.socket.has_unread().then_some(agrees)),
         })
         .await
+    }
+
+    pub async fn accept_tls(&self, config: Arc<rustls::ServerConfig>) -> Result<(), End> {
+        let Connection { downstream, socket } = self;
+        // A probe that connects and closes has not failed at anything.
+        self.begins_with(b"\x16").await.ok_or(End::Fin)?;
+        socket.accept_tls(config).await.map_err(|error| {
+            let (caller, advice) = match downstream.caller() {
+                Some(caller) => (caller.name(), "; if it has a list of CAs of its own, add $TARPIT_CA to that"),
+                None => (downstream.peer.to_string(), ""),
+            };
+            let error = tls::explain(&error);
+            downstream.destination.report(
+                "caller_tls",
+                format_args!("the TLS handshake with the caller {caller} failed: {error}{advice}"),
+            );
+            End::Fin
+        })
     }
 
     pub fn count_traffic(&self) {

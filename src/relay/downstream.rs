@@ -21,7 +21,9 @@ use super::worker::Workers;
 use crate::fault::{Abort, RuleState};
 use crate::metrics::Outcome;
 use crate::net::Caller;
+use crate::net::Listen;
 use crate::net::tls::Offer;
+use crate::net::udp;
 use crate::net::{DialError, End, Instant, Socket, descriptors};
 use crate::spec::Outage;
 use crate::spec::{Ending, Protocol, Scope, Traffic};
@@ -35,6 +37,7 @@ const DESCRIPTOR_RETRY: Duration = Duration::from_millis(50);
 
 /// What a connection needs of its exchanges.
 pub trait OpenExchange: Any {
+    fn route(&self) -> &str;
     /// What it waits for may have changed.
     fn note_cause(&self);
 }
@@ -42,7 +45,7 @@ pub trait OpenExchange: Any {
 /// A listener's own settings.
 pub struct Frontend {
     /// As bound, so never port 0.
-    pub address: SocketAddr,
+    pub address: Listen,
     pub tls: Option<Arc<rustls::ServerConfig>>,
 }
 
@@ -50,6 +53,7 @@ pub struct Downstream {
     pub frontend: Arc<Frontend>,
     pub destination: Arc<Destination>,
     pub peer: SocketAddr,
+    opened: Instant,
     /// Only an intercepted connection has this.
     pub original: Option<Rc<Original>>,
     pub exchanges: RefCell<Slab<Weak<dyn OpenExchange>>>,
@@ -60,6 +64,13 @@ pub struct Downstream {
     /// From when until when, if the caller had spoken by then. An exchange that was waiting counts from the start.
     pub held_at_accept: Cell<Option<(Instant, Instant)>>,
     outage: Cell<Option<Outage>>,
+    /// Whether rules have been armed since `tenure.rs` last looked.
+    pub has_new_rules: Cell<bool>,
+    /// A rule has stopped the whole connection, as a blackhole does.
+    is_frozen: Cell<bool>,
+    pub is_tunnel: Cell<bool>,
+    /// The latest HTTP request, if a rule may yet choose its stream by the connection's age.
+    pub stream_head: RefCell<Option<Box<http::request::Parts>>>,
     draining: Cell<bool>,
     must_close: Cell<bool>,
     waker: RefCell<Waker>,
@@ -132,6 +143,11 @@ impl Downstream {
             frontend,
             destination,
             peer,
+            opened: Instant::now(),
+            has_new_rules: true.into(),
+            is_frozen: Cell::default(),
+            is_tunnel: Cell::default(),
+            stream_head: RefCell::default(),
             original,
             exchanges: RefCell::new(Slab::with_capacity(1)),
             holds: Holds::default(),
@@ -158,7 +174,7 @@ impl Downstream {
 
     /// What rules can see of the connection itself.
     pub fn traffic(&self) -> Traffic<'_> {
-        Traffic::connection(self.peer.ip()).by(self.caller())
+        Traffic { opened: Some(self.opened), ..Traffic::connection(self.peer.ip()).by(self.caller()) }
     }
 
     pub fn close_unused_upstream(&self) {
@@ -172,7 +188,8 @@ impl Downstream {
         };
         // An HTTP/2 caller may have waited for long before its first request.
         first.take_if(|first| upstream.config.scheme.protocol() == Protocol::Http && first.has_just_left());
-        let (own_listener, mut has_waited) = (self.original.is_none().then_some(self.frontend.address), false);
+        let (own_listener, mut has_waited) =
+            (self.frontend.address.address().filter(|_| self.original.is_none()), false);
         loop {
             match upstream.dial(first.take(), own_listener, offers).await {
                 // A failure here would be blamed on the upstream, so the caller waits, as those in the kernel's queue do.
@@ -188,6 +205,18 @@ impl Downstream {
         }
     }
 
+    /// UDP cannot try several addresses, so it takes an IPv4 one if there is any, as a listener does.
+    pub async fn connect_udp(&self) -> Result<udp::Upstream, Abort> {
+        let connected = self.upstream().addresses().await.map_err(DialError::Dns).and_then(|addresses| {
+            let address = addresses
+                .into_iter()
+                .min_by_key(SocketAddr::is_ipv6)
+                .ok_or(DialError::Dns("it has no address".into()))?;
+            udp::Upstream::connect(address, &self.destination.descriptors).map_err(DialError::Connect)
+        });
+        connected.map_err(|error| self.dial_failed(error))
+    }
+
     fn dial_failed(&self, error: DialError) -> Abort {
         let abort = self.destination.upstream_failed(error.cause(), error);
         match self.original.as_ref().is_some_and(|original| !original.is_proxy_client) {
@@ -198,7 +227,18 @@ impl Downstream {
     }
 
     pub fn outage(&self) -> Option<Outage> {
-        self.outage.get()
+        self.outage.get().or(self.is_frozen.get().then_some(Outage::Blackhole))
+    }
+
+    pub fn set_frozen(&self, is_frozen: bool) {
+        if self.is_frozen.replace(is_frozen) != is_frozen {
+            self.note_causes();
+        }
+    }
+
+    fn note_causes(&self) {
+        let exchanges = self.exchanges.borrow();
+        exchanges.iter().filter_map(|(_, exchange)| exchange.upgrade()).for_each(|exchange| exchange.note_cause());
     }
 
     /// How the connection has to end now, whatever it is doing.
@@ -241,16 +281,12 @@ impl Downstream {
         match notice {
             Notice::Drain => self.draining.set(true),
             Notice::Close => self.must_close.set(true),
-            Notice::NewRules => {}
+            Notice::NewRules => self.has_new_rules.set(true),
             // A reset is not taken back.
             Notice::Outage(_) if self.outage() == Some(Outage::Refuse) => {}
             Notice::Outage(outage) => {
                 self.outage.set(outage);
-                let exchanges = self.exchanges.borrow();
-                exchanges
-                    .iter()
-                    .filter_map(|(_, exchange)| exchange.upgrade())
-                    .for_each(|exchange| exchange.note_cause());
+                self.note_causes();
             }
         }
         self.wake(Waker::noop());

@@ -87,6 +87,7 @@ impl ExchangeGuard {
             Box::new(Details {
                 destination: downstream.destination.name.clone(),
                 route: exchange.route().into(),
+                command: traffic.command.map(|command| command.describe()),
                 request,
                 ..Details::default()
             })
@@ -153,6 +154,22 @@ impl Exchange {
             record.log();
         }
         self.downstream.trace(|| Event::Ended(record.clone()));
+    }
+
+    /// Counts `count` pipelined statements that shared this exchange, and have ended just now.
+    pub fn count_alike(&self, code: Code, count: u64) {
+        if count > 0 {
+            self.measure(|in_flight| {
+                in_flight.count_alike(self.outcome.get().unwrap_or(Outcome::Forwarded), code, count)
+            });
+        }
+    }
+
+    /// Sets the deadlines of the guards that cover it, on a protocol whose only guard is `timeout`.
+    pub fn start_timeouts(&self, snapshot: &Snapshot, traffic: &Traffic, now: Instant) {
+        for guard in snapshot.guards.iter().filter(|guard| guard.covers(traffic)) {
+            guard.turn_limit().inspect(|limit| self.set_deadline(now + *limit, guard));
+        }
     }
 
     pub fn attempt(&self) -> u32 {
@@ -248,6 +265,9 @@ impl Exchange {
 }
 
 impl OpenExchange for Exchange {
+    fn route(&self) -> &str {
+        self.route.name()
+    }
     fn note_cause(&self) {
         let hold = self.holds.worst();
         let cause = match hold {

@@ -27,8 +27,8 @@ impl Fixture {
         let rules = Arc::new(RuleSet::new(RuleSet::arm(config.rules, &[], "p", 1, &metrics)));
         let guards = ActiveGuard::all(config.guards, &[], "p", &metrics);
         destination.snapshot.store(Arc::new(Snapshot { rules, guards, ..Snapshot::clone(&destination.snapshot()) }));
-        let frontend = Arc::new(Frontend { address: config.listen, tls: None });
-        Fixture { metrics, downstream: Downstream::new(frontend, destination, config.listen, None) }
+        let frontend = Arc::new(Frontend { address: config.listen.clone(), tls: None });
+        Fixture { metrics, downstream: Downstream::new(frontend, destination, ([127, 0, 0, 1], 0).into(), None) }
     }
 
     pub fn totals(&self) -> Totals {

@@ -13,6 +13,7 @@ mod hold;
 mod holder;
 mod original;
 mod snapshot;
+mod tenure;
 #[cfg(test)]
 mod tests;
 mod trace;
@@ -27,6 +28,7 @@ pub use exchange::{Exchange, ExchangeGuard, Side, outcome_of};
 pub use holder::Holder;
 pub use original::{Dial, Original};
 pub use snapshot::{Routes, Snapshot};
+pub use tenure::TenureWatch;
 pub use trace::{Event, Trace};
 pub use upstream::{Upstream, finish};
 pub use worker::Workers;

@@ -19,6 +19,8 @@ pub struct Original {
     pub is_proxy_client: bool,
     /// Set when that has happened.
     pub has_moved_on: Cell<bool>,
+    /// What to present if the protocol begins TLS itself, and that is to be opened.
+    pub inner_tls: Cell<Option<Arc<rustls::ServerConfig>>>,
     /// The upstream connection that is opened as soon as the caller connects, since a server may speak first.
     first: RefCell<Option<First>>,
 }
@@ -32,7 +34,14 @@ impl Original {
     /// Only a proxy's client has no `dial`.
     pub fn new(caller: Arc<Caller>, upstream: Arc<Upstream>, dial: Option<Dial>) -> Original {
         let (is_proxy_client, first) = (dial.is_none(), dial.map(First::Dialling).into());
-        Original { caller, upstream: upstream.into(), is_proxy_client, has_moved_on: Cell::default(), first }
+        Original {
+            caller,
+            upstream: upstream.into(),
+            is_proxy_client,
+            has_moved_on: Cell::default(),
+            inner_tls: Cell::default(),
+            first,
+        }
     }
 
     /// Resolves with the first upstream connection, or with `None` if that has failed or been taken.

@@ -66,7 +66,10 @@ impl Routes {
         let on_tcp = Outcome::ALL.map(|outcome| (outcome, Code::None));
         let usual: &[_] = match protocol {
             Protocol::Http => &USUAL_ON_HTTP,
-            Protocol::Tcp => &on_tcp,
+            Protocol::Tcp | Protocol::Udp => &on_tcp,
+            Protocol::Postgres | Protocol::Mysql | Protocol::Redis | Protocol::Dns => {
+                &[&on_tcp[1..], &[(Outcome::Forwarded, Code::Ok)]].concat()
+            }
             Protocol::Any => &[&USUAL_ON_HTTP[..], &on_tcp].concat(),
         };
         let meter = |route: &str| metrics.route(destination, route).expecting(usual);

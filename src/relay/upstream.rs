@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::net::Resolution;
 use crate::net::descriptors::Account;
 use crate::net::tls::{Offer, UpstreamTls};
 use crate::net::{DialError, Dialer, End, Socket};
@@ -28,6 +29,10 @@ impl Upstream {
 
     pub fn through(dialer: Dialer, config: UpstreamConfig) -> Arc<Upstream> {
         Arc::new(Upstream { dialer, config, survived_idle: Mutex::default() })
+    }
+
+    pub async fn addresses(&self) -> Resolution {
+        self.dialer.addresses().await
     }
 
     /// Uses `first` if there is one. Over TLS, each later offer is made only if the upstream refuses the one before.

@@ -12,6 +12,8 @@ const MAX_NAMES: usize = 1_000;
 
 #[derive(Default)]
 pub struct Usage {
+    /// How many database connections were relayed as raw TCP, by the reason.
+    pub unread: BTreeMap<&'static str, u64>,
     protocols: BTreeMap<&'static str, Protocol>,
     /// Each caller with its number of connections.
     followed: Vec<(Arc<Caller>, u64)>,
@@ -22,6 +24,11 @@ impl Usage {
     /// `label` is more exact than `protocol`, which is what the rules go by.
     pub fn note_protocol(&mut self, label: &'static str, protocol: Protocol) {
         self.protocols.insert(label, protocol);
+    }
+
+    /// Returns whether the reason is a new one.
+    pub fn note_unread(&mut self, why: &'static str) -> bool {
+        *self.unread.entry(why).and_modify(|count| *count += 1).or_insert(1) == 1
     }
 
     pub fn note_connection(&mut self, caller: &Arc<Caller>) {
@@ -52,6 +59,10 @@ impl Usage {
             .iter()
             .for_each(|(caller, connections)| *callers.entry(caller.name()).or_default() += connections);
         callers
+    }
+
+    pub fn has_spoken(&self, protocol: Protocol) -> bool {
+        self.protocols.values().any(|spoken| *spoken == protocol)
     }
 
     pub fn labels(&self) -> Vec<String> {

@@ -44,7 +44,7 @@ pub fn summary(proxies: &[ProxyStatus], has_fired: &BTreeMap<[String; 3], bool>)
     format!("\n{traffic}{}\n{rules}{guards}", calls(proxies))
 }
 
-/// Who has called which intercepted destination. Empty if nobody has.
+/// Who has called which intercepted destination, and which connections could not be read.
 pub fn calls(proxies: &[ProxyStatus]) -> String {
     let mut rows = Vec::new();
     for (proxy, intercept) in proxies.iter().filter_map(|proxy| Some((proxy, proxy.intercept.as_ref()?))) {
@@ -56,7 +56,13 @@ pub fn calls(proxies: &[ProxyStatus]) -> String {
     }
     rows.sort();
     rows.insert(0, ["caller", "calls", "protocol", "connects"].map(String::from).into());
-    if rows.len() > 1 { format!("\n{}", table(&rows, 3)) } else { String::new() }
+    let calls = if rows.len() > 1 { format!("\n{}", table(&rows, 3)) } else { String::new() };
+    let unread = proxies.iter().flat_map(|proxy| {
+        proxy.unread.iter().map(|(why, count)| {
+            format!("\n{}: no rule about statements applies to {count} of its connections, since {why}.\n", proxy.name)
+        })
+    });
+    unread.fold(calls, |text, line| text + &line)
 }
 
 /// The state of a rule or guard that makes no sense for the protocol of `proxy`.

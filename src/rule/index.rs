@@ -85,7 +85,13 @@ impl Index {
                 (Field::Route, _) => look_up(traffic.route.as_bytes()),
                 (Field::Method, Some(request)) => look_up(request.method.as_str().as_bytes()),
                 (Field::Host, Some(request)) => host_forms(&authority(request).to_ascii_lowercase()).for_each(look_up),
-                _ => {}
+                _ => match (field, traffic.command) {
+                    (Field::Sql, Some(command)) => command.sql.iter().flat_map(|sql| sql.forms()).for_each(look_up),
+                    (Field::Name, Some(command)) => look_up(command.name),
+                    (Field::Key, Some(command)) => command.keys.iter().copied().for_each(look_up),
+                    (Field::Host, Some(command)) => look_up(command.host),
+                    _ => {}
+                },
             }
         }
         if let Some(request) = traffic.request.filter(|_| !self.headers.is_empty()) {

@@ -2,9 +2,13 @@
 
 mod armed;
 mod index;
+mod plan;
+mod set;
 #[cfg(test)]
 mod tests;
 mod timetable;
 
-pub use armed::{Armed, Drawn, Plan, RuleSet};
+pub use armed::Armed;
 pub use index::Index;
+pub use plan::Plan;
+pub use set::{Drawn, RuleSet};

@@ -3,7 +3,7 @@ use std::time::Duration;
 use http::Request;
 use tokio::time::advance;
 
-use super::armed::{Plan, RuleSet};
+use super::{Plan, RuleSet};
 use crate::metrics::Metrics;
 use crate::net::Instant;
 use crate::spec::Protocol::{Http, Tcp};
@@ -21,7 +21,7 @@ fn arm(seed: u64, rules: &[&str]) -> RuleSet {
 
 fn plan(rules: &RuleSet, request: http::request::Builder) -> Plan {
     let (head, ()) = request.body(()).unwrap().into_parts();
-    rules.for_request(&Traffic::request([10, 1, 2, 3].into(), &head), Instant::now())
+    rules.for_exchange(&Traffic::request([10, 1, 2, 3].into(), &head), Instant::now())
 }
 
 fn hits(rules: &RuleSet, count: usize) -> Vec<usize> {
@@ -76,7 +76,11 @@ fn matchers_see_the_request() {
 #[test]
 fn a_status_is_matched_at_the_response() {
     let rules = arm(1, &["reset: response, match: { status: [2xx, 404], not: { method: GET, status: 204 } }"]);
-    let fires = |status| !plan(&rules, Request::get("/")).response(status).is_clear();
+    let fires = |status| {
+        let mut plan = plan(&rules, Request::get("/"));
+        plan.decide(status, None);
+        !plan.response.is_clear()
+    };
     assert_eq!([200, 204, 404, 500].map(fires), [true, false, true, false]);
     assert_eq!(rules.all()[0].matched(), 2);
 }
@@ -162,7 +166,7 @@ fn senseless_rules_are_refused_with_the_mend() {
         (Http, "starve: { workers: 0 }", "1 or more"),
         (Http, "outage: refuse, chance: 5%", "whole listener"),
         (Tcp, "respond: 503", "raw TCP"),
-        (Tcp, "corrupt: framing", "no framing"),
+        (Tcp, "corrupt: framing", "needs an HTTP upstream"),
         (Tcp, "reset: { scope: connection }", "raw TCP"),
         (Tcp, "hang: request, match: { method: GET }", "only on `client`"),
     ] {

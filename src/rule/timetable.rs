@@ -21,9 +21,11 @@ pub struct Timetable {
 }
 
 /// A stretch of time during which a rule is armed.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Window {
     pub number: u64,
+    /// Never before the rule was armed.
+    pub opened: Instant,
     pub closes: Option<Instant>,
     pub ramp: Option<Ramp>,
 }
@@ -33,7 +35,12 @@ impl Timetable {
         let elapsed = nanos(now - self.armed);
         let (number, opens, closes) = self.current_or_next(elapsed)?;
         let ramp = self.ramp.map(|length| Ramp { full_at: self.instant(opens + nanos(length)), length });
-        (opens <= elapsed).then(|| Window { number, closes: closes.map(|closes| self.instant(closes)), ramp })
+        (opens <= elapsed).then(|| Window {
+            number,
+            opened: self.instant(opens),
+            closes: closes.map(|closes| self.instant(closes)),
+            ramp,
+        })
     }
 
     /// When a window next opens or closes.

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use super::proxy::ProxyConfig;
 use super::yaml::{ConfigError, Node};
-use crate::net::{overlap, reaches};
 
 /// `nodes` has each proxy's name and value as they were written.
 pub fn check_conflicts(proxies: &[ProxyConfig], nodes: &[(Node, Node)]) -> Result<(), ConfigError> {
@@ -26,13 +25,16 @@ pub fn check_conflicts(proxies: &[ProxyConfig], nodes: &[(Node, Node)]) -> Resul
         if let Some(other) = folders.find_map(|folder| by_folder.insert(folder, &proxy.name)) {
             return error(index, "guards", format!("a spool of `{other}` has the same `dir`: give each its own"));
         }
-        if proxy.is_listening && proxy.listen.port() != 0 {
+        if proxy.is_listening && !proxy.listen.is_open_choice() {
             let on_port = by_port.entry(proxy.listen.port()).or_default();
             if let Some(other) =
-                on_port.iter().map(|&other| &proxies[other]).find(|other| overlap(other.listen, proxy.listen))
+                on_port.iter().map(|&other| &proxies[other]).find(|other| other.listen.competes_with(&proxy.listen))
             {
-                let message =
-                    format!("the proxy `{}` listens on port {} too: choose another", other.name, proxy.listen.port());
+                let place = proxy
+                    .listen
+                    .address()
+                    .map_or(proxy.listen.to_string(), |address| format!("port {}", address.port()));
+                let message = format!("the proxy `{}` listens on {place} too: choose another", other.name);
                 return error(index, "listen", message);
             }
             on_port.push(index);
@@ -42,8 +44,7 @@ pub fn check_conflicts(proxies: &[ProxyConfig], nodes: &[(Node, Node)]) -> Resul
     let next_hop = |proxy: &ProxyConfig| {
         // A DNS look-up is needed only if a proxy listens on the upstream's port.
         let on_port = by_port.get(&proxy.upstream.endpoint.port)?;
-        let targets = proxy.upstream.endpoint.resolve().ok()?;
-        on_port.iter().copied().find(|&index| targets.iter().any(|target| reaches(*target, proxies[index].listen)))
+        on_port.iter().copied().find(|&index| proxies[index].listen.is_reached_by(&proxy.upstream.endpoint))
     };
     match find_loop(&proxies.iter().map(next_hop).collect::<Vec<_>>()) {
         Some(index) => {

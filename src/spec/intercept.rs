@@ -16,6 +16,7 @@ pub struct Intercept {
     pub patterns: AddressPatterns,
     /// How upstreams are verified, if TLS is to be opened.
     pub tls: Option<Arc<UpstreamTls>>,
+    pub has_upstream_tls: bool,
 }
 
 impl Intercept {
@@ -37,12 +38,22 @@ impl Intercept {
                     .forbid(&["upstream_tls"], "needs `tls: auto`, since TLS is otherwise relayed unopened")
                     .map(|()| None)?,
             };
-        let schemes = [("http", Scheme::Http), ("tcp", Scheme::Tcp), ("auto", Scheme::Any)];
+        let schemes = [
+            ("http", Scheme::Http),
+            ("tcp", Scheme::Tcp),
+            ("postgres", Scheme::Postgres),
+            ("mysql", Scheme::Mysql),
+            ("redis", Scheme::Redis),
+            ("dns", Scheme::Dns),
+            ("auto", Scheme::Any),
+        ];
         let scheme = proxy.with("protocol", |protocol| protocol.choice(&schemes))?.unwrap_or(Scheme::Any);
         let mut upstream = UpstreamConfig::plain(scheme, Endpoint { host: String::new(), port: 0 }, "");
         upstream.always_replies = proxy.with("always_replies", Node::flag)?.unwrap_or(false);
         let guards = proxy.with("guards", Node::list)?.unwrap_or_default();
-        if let Some(spool) = guards.iter().find_map(|guard| guard.get("spool")).filter(|_| scheme != Scheme::Tcp) {
+        if let Some(spool) =
+            guards.iter().find_map(|guard| guard.get("spool")).filter(|_| matches!(scheme, Scheme::Http | Scheme::Any))
+        {
             let endpoint = patterns.only_endpoint().ok_or_else(|| {
                 spool.error("a spool delivers to one upstream, so its proxy must intercept exactly one `HOST:PORT`")
             })?;
@@ -55,6 +66,13 @@ impl Intercept {
         if upstream.scheme.protocol() == Protocol::Http {
             proxy.forbid(&["always_replies"], "is for raw TCP: on HTTP every request has an answer")?;
         }
-        Ok((Intercept { patterns, tls: tls.map(|(tls, _)| Arc::new(tls)) }, upstream))
+        Ok((
+            Intercept {
+                patterns,
+                has_upstream_tls: proxy.get("upstream_tls").is_some(),
+                tls: tls.map(|(tls, _)| Arc::new(tls)),
+            },
+            upstream,
+        ))
     }
 }

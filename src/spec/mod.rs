@@ -24,8 +24,8 @@ pub use address_pattern::{AddressPattern, LOCALHOST, Target, is_localhost};
 pub use config::{Config, Inputs, InterceptFlags, MAX_PROXIES, ProxyFlags, is_experiment};
 pub use conflicts::check_conflicts;
 pub use fault::{
-    Ending, Fault, Latency, LocalReply, Loss, Offset, Outage, Pace, Point, Scope, Stage, Step, read_headers,
-    read_status,
+    DNS_ERRORS, Ending, Fault, Framing, LastEvent, Latency, LocalReply, Loss, Offset, Outage, Pace, Point,
+    REDIS_ERRORS, Scope, ServerError, Stage, Step, read_headers, read_status,
 };
 pub use files::Files;
 pub use guard::{Breaker, Bulkhead, Guard, Kind, MAX_GUARDS, ReplyTo, Retry, RetryOn, SpoolConfig, Timeout};
@@ -34,8 +34,8 @@ pub use pool::{MAX_WORKERS, PoolSize};
 pub use protocol::{Protocol, Protocols};
 pub use proxy::{OTHER_ROUTE, ProxyConfig, Route};
 pub use rule::{
-    Clue, Field, MAX_RULES, MatchContext, Matcher, Rule, Schedule, Statuses, Traffic, Verdict, authority, host_forms,
-    octets, read_method, read_name, read_network, stable_hash,
+    Clue, Command, Field, MAX_BODY_START, MAX_RULES, MAX_SQL, MatchContext, Matcher, Rule, Schedule, Sql, Statuses,
+    Traffic, Verdict, authority, host_forms, octets, read_method, read_name, read_network, stable_hash,
 };
 pub use tls::{ListenerTls, read_client_tls};
 pub use toxic::{GoObject, Toxic, ToxicError};

@@ -6,6 +6,11 @@ use super::yaml::ConfigError;
 pub enum Protocol {
     Http,
     Tcp,
+    Postgres,
+    Mysql,
+    Redis,
+    Dns,
+    Udp,
     /// Whichever each intercepted connection turns out to speak.
     Any,
 }
@@ -15,21 +20,44 @@ pub enum Protocol {
 pub struct Protocols(u8);
 
 impl Protocol {
-    pub const KNOWN: [Protocol; 2] = [Protocol::Http, Protocol::Tcp];
+    /// Those that an intercepted connection can turn out to speak.
+    pub const KNOWN: [Protocol; 6] =
+        [Protocol::Http, Protocol::Tcp, Protocol::Postgres, Protocol::Mysql, Protocol::Redis, Protocol::Dns];
 
-    /// Reads for this protocol or, if it is `Any`, for each. Returns the first success, and all protocols that had one.
+    pub fn is_database(self) -> bool {
+        matches!(self, Protocol::Postgres | Protocol::Mysql | Protocol::Redis)
+    }
+
+    /// Whether each exchange is one small message, with no connection around it.
+    pub fn is_datagram(self) -> bool {
+        matches!(self, Protocol::Dns | Protocol::Udp)
+    }
+
+    /// The end of a complaint about a key that needs `other`.
+    pub fn is_not(self, other: &str) -> String {
+        format!("needs {other} upstream, and this one is {self}")
+    }
+
+    /// Reads for each protocol that this one's connections may speak. Returns the first success, and all protocols that
+    /// had one.
     pub fn read_for_each<T>(
         self,
         read: impl Fn(Protocol) -> Result<T, ConfigError>,
     ) -> Result<(T, Protocols), ConfigError> {
         let [first, others @ ..] = Protocol::KNOWN;
-        let (first, others) = if self == Protocol::Any { (first, &others[..]) } else { (self, &[][..]) };
-        let mut found = read(first).map(|value| (value, Protocols::from_iter([first])));
+        let (mut found, others) = match self {
+            Protocol::Any => (read(first).map(|value| (value, first.into())), &others[..]),
+            // A connection that cannot be read is relayed as raw TCP.
+            _ if self.is_database() => (Ok((read(self)?, self.into())), &[Protocol::Tcp][..]),
+            _ => (read(self).map(|value| (value, self.into())), &[][..]),
+        };
         for &protocol in others {
             found = match (found, read(protocol)) {
+                (Ok((value, protocols)), Ok(_)) => Ok((value, Protocols::with(protocols, protocol))),
+                (Err(_), Ok(value)) => Ok((value, protocol.into())),
+                // The complaint that helps comes from a protocol for which the keys were meant.
+                (Err(error), Err(other)) if error.mentions("upstream") && !other.mentions("upstream") => Err(other),
                 (found, Err(_)) => found,
-                (Ok((value, protocols)), Ok(_)) => Ok((value, protocols.with(protocol))),
-                (Err(_), Ok(value)) => Ok((value, Protocols::from_iter([protocol]))),
             };
         }
         found
@@ -49,5 +77,17 @@ impl Protocols {
 impl FromIterator<Protocol> for Protocols {
     fn from_iter<I: IntoIterator<Item = Protocol>>(protocols: I) -> Protocols {
         protocols.into_iter().fold(Protocols::default(), Protocols::with)
+    }
+}
+
+impl From<Protocol> for Protocols {
+    fn from(protocol: Protocol) -> Protocols {
+        Protocols::default().with(protocol)
+    }
+}
+
+impl std::fmt::Display for Protocol {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(["HTTP", "raw TCP", "PostgreSQL", "MySQL", "Redis", "DNS", "UDP", "any protocol"][*self as usize])
     }
 }

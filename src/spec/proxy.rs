@@ -10,7 +10,7 @@ use super::tls::ListenerTls;
 use super::toxic::Toxic;
 use super::upstream::UpstreamConfig;
 use super::yaml::{ConfigError, Fields, Node};
-use crate::net;
+use crate::net::Listen;
 
 /// The `route` label of traffic that no route matches.
 pub const OTHER_ROUTE: &str = "other";
@@ -33,7 +33,7 @@ const KEYS: [&str; 12] = [
 #[derive(Clone)]
 pub struct ProxyConfig {
     pub name: String,
-    pub listen: SocketAddr,
+    pub listen: Listen,
     pub is_listening: bool,
     /// If this is set, the proxy has no port of its own.
     pub intercept: Option<Intercept>,
@@ -61,6 +61,8 @@ pub struct Route {
 impl ProxyConfig {
     pub fn new(name: &str, listen: SocketAddr, upstream: UpstreamConfig) -> ProxyConfig {
         let (name, (listen_as_written, tls, routes, rules, guards, toxics, text)) = (name.into(), Default::default());
+        let listen =
+            if upstream.scheme.protocol().is_datagram() { Listen::TcpAndUdp(listen) } else { Listen::Tcp(listen) };
         ProxyConfig {
             name,
             listen,
@@ -87,8 +89,15 @@ impl ProxyConfig {
             }
             None => {
                 fields.forbid(&["protocol"], "needs `intercept`: here, the scheme of `upstream` names the protocol")?;
-                let listen = fields.require("listen", "8081")?.read(net::listen_address)?;
-                let proxy = ProxyConfig::new(&name, listen, UpstreamConfig::read(&fields, files)?);
+                let (listen, upstream) = (fields.require("listen", "8081")?, UpstreamConfig::read(&fields, files)?);
+                let listen = listen.read(|text| Listen::parse(text, upstream.scheme.protocol().is_datagram()))?;
+                if files.are_forbidden && (listen.address().is_none() || upstream.endpoint.path().is_some()) {
+                    return Err(
+                        node.error("input through the API cannot name a Unix socket: define this proxy in a rule file")
+                    );
+                }
+                let proxy =
+                    ProxyConfig { listen, ..ProxyConfig::new(&name, (Ipv4Addr::LOCALHOST, 0).into(), upstream) };
                 let tls = fields.with("tls", |node| ListenerTls::read(node, proxy.automatic_tls(), files))?.flatten();
                 ProxyConfig { tls, ..proxy }
             }
@@ -116,7 +125,11 @@ impl ProxyConfig {
 
     /// The settings that `tls: auto` gives this proxy.
     pub fn automatic_tls(&self) -> ListenerTls {
-        let known_as = [&self.name, &self.upstream.endpoint.host, &self.listen.ip().to_string()];
+        let known_as = [
+            &self.name,
+            &self.upstream.endpoint.host,
+            &self.listen.address().map(|address| address.ip().to_string()).unwrap_or_default(),
+        ];
         ListenerTls::automatic(self.upstream.scheme.protocol(), &known_as.map(String::as_str))
     }
 }

@@ -11,6 +11,7 @@ use super::tls;
 use super::yaml::{ConfigError, Fields, Node, unknown};
 use crate::net::Endpoint;
 use crate::net::tls::{Trust, UpstreamTls};
+use crate::net::unix_path;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
@@ -19,16 +20,28 @@ pub enum Scheme {
     H2c,
     Tcp,
     Tls,
+    Postgres,
+    Mysql,
+    Redis,
+    Rediss,
+    Dns,
+    Udp,
     /// Recognised for each intercepted connection. No URL has it.
     Any,
 }
 
-const SCHEMES: [(&str, Scheme); 5] = [
+const SCHEMES: [(&str, Scheme); 11] = [
     ("http", Scheme::Http),
     ("https", Scheme::Https),
     ("h2c", Scheme::H2c),
     ("tcp", Scheme::Tcp),
     ("tls", Scheme::Tls),
+    ("postgres", Scheme::Postgres),
+    ("mysql", Scheme::Mysql),
+    ("redis", Scheme::Redis),
+    ("rediss", Scheme::Rediss),
+    ("dns", Scheme::Dns),
+    ("udp", Scheme::Udp),
 ];
 
 const OTHER_PORTS: [(u16, &str); 12] = [
@@ -55,6 +68,8 @@ pub struct UpstreamConfig {
     /// Sent in place of the caller's `Host`.
     pub host: Option<Authority>,
     pub tls: Option<Arc<UpstreamTls>>,
+    /// For a protocol that begins TLS itself, after some plain bytes.
+    pub inner_tls: Option<Arc<UpstreamTls>>,
     /// On TCP: the upstream answers every message, so a caller without a reply is known to be waiting.
     pub always_replies: bool,
     /// Whether the scheme was left out, so that HTTP is only assumed.
@@ -68,19 +83,33 @@ impl Scheme {
         match self {
             Scheme::Http | Scheme::Https | Scheme::H2c => Protocol::Http,
             Scheme::Tcp | Scheme::Tls => Protocol::Tcp,
+            Scheme::Postgres => Protocol::Postgres,
+            Scheme::Mysql => Protocol::Mysql,
+            Scheme::Redis | Scheme::Rediss => Protocol::Redis,
+            Scheme::Dns => Protocol::Dns,
+            Scheme::Udp => Protocol::Udp,
             Scheme::Any => Protocol::Any,
         }
     }
 
     pub fn uses_tls(self) -> bool {
-        matches!(self, Scheme::Https | Scheme::Tls)
+        matches!(self, Scheme::Https | Scheme::Tls | Scheme::Rediss)
+    }
+
+    /// Whether the protocol begins TLS itself, after some plain bytes.
+    pub fn has_inner_tls(self) -> bool {
+        matches!(self, Scheme::Postgres | Scheme::Mysql)
     }
 
     pub fn default_port(self) -> Option<u16> {
         match self {
             Scheme::Http | Scheme::H2c => Some(80),
             Scheme::Https => Some(443),
-            Scheme::Tcp | Scheme::Tls | Scheme::Any => None,
+            Scheme::Postgres => Some(5432),
+            Scheme::Mysql => Some(3306),
+            Scheme::Redis | Scheme::Rediss => Some(6379),
+            Scheme::Dns => Some(53),
+            Scheme::Tcp | Scheme::Tls | Scheme::Udp | Scheme::Any => None,
         }
     }
 }
@@ -91,7 +120,7 @@ impl UpstreamConfig {
         let tls = upstream
             .scheme
             .uses_tls()
-            .then(|| UpstreamTls::new(Some(&upstream.endpoint.host), Trust::System, None, &[]));
+            .then(|| UpstreamTls::new(Some(upstream.endpoint.name()), Trust::System, None, &[]));
         Ok(UpstreamConfig { tls: tls.transpose()?.map(Arc::new), ..upstream })
     }
 
@@ -105,22 +134,37 @@ impl UpstreamConfig {
     pub(super) fn read(proxy: &Fields, files: &mut Files) -> Result<UpstreamConfig, ConfigError> {
         let node = proxy.require("upstream", "localhost:8080")?;
         let mut upstream = node.read(UpstreamConfig::before_tls)?;
-        if upstream.scheme.uses_tls() {
+        let (scheme, protocol) = (upstream.scheme, upstream.scheme.protocol());
+        // MySQL's logins differ with and without TLS, so a caller's TLS has to go on to the server.
+        let has_inner_tls = scheme.has_inner_tls()
+            && (proxy.get("upstream_tls").is_some() || (scheme == Scheme::Mysql && proxy.get("tls").is_some()));
+        if scheme.uses_tls() || has_inner_tls {
             let (tls, hash) = tls::read_client_tls(
                 proxy.get("upstream_tls"),
                 node,
-                Some(&upstream.endpoint.host),
+                Some(upstream.endpoint.name()),
                 Trust::System,
                 files,
             )?;
-            (upstream.tls, upstream.tls_hash) = (Some(Arc::new(tls)), hash);
+            *(if has_inner_tls { &mut upstream.inner_tls } else { &mut upstream.tls }) = Some(Arc::new(tls));
+            upstream.tls_hash = hash;
         } else {
-            proxy.forbid(&["upstream_tls"], "needs an upstream that starts with `https://` or `tls://`")?;
+            proxy.forbid(
+                &["upstream_tls"],
+                "needs an upstream that starts with `https://` or `tls://`, or a database's",
+            )?;
         }
-        if upstream.scheme.protocol() == Protocol::Tcp {
-            proxy.forbid(&["host"], "needs an HTTP upstream, and this one is raw TCP")?;
-        } else {
-            proxy.forbid(&["always_replies"], "is for raw TCP: on HTTP every request has an answer")?;
+        if protocol != Protocol::Http {
+            proxy.forbid(&["host"], &protocol.is_not("an HTTP"))?;
+        }
+        if protocol != Protocol::Tcp {
+            proxy.forbid(
+                &["always_replies"],
+                &format!("is for raw TCP: on {protocol}, tarpit knows what has an answer"),
+            )?;
+        }
+        if protocol.is_datagram() {
+            proxy.forbid(&["tls"], &protocol.is_not("a connection to the"))?;
         }
         upstream.always_replies = proxy.with("always_replies", Node::flag)?.unwrap_or(false);
         let host = proxy.read("host", |text| match text.trim().to_lowercase().as_str() {
@@ -141,6 +185,7 @@ impl UpstreamConfig {
             written: written.into(),
             host: None,
             tls: None,
+            inner_tls: None,
             tls_hash: 0,
             always_replies: false,
             is_scheme_assumed: false,
@@ -180,7 +225,7 @@ impl UpstreamConfig {
 
     /// The upstream's own name, as a `Host` header gives it.
     pub fn authority(&self) -> Option<Authority> {
-        let full = self.endpoint.to_string();
+        let full = if self.endpoint.path().is_some() { self.endpoint.name().into() } else { self.endpoint.to_string() };
         let short = self.scheme.default_port().and_then(|port| full.strip_suffix(&format!(":{port}")));
         short.unwrap_or(&full).parse().ok()
     }
@@ -196,18 +241,32 @@ impl PartialEq for UpstreamConfig {
 pub fn read_url(text: &str) -> Result<(Scheme, Endpoint), String> {
     let (scheme, address) = text.trim().split_once("://").unwrap_or(("http", text.trim()));
     let scheme = scheme.to_ascii_lowercase();
+    let (scheme, address) = match (scheme.as_str(), scheme.strip_suffix("+unix")) {
+        ("unix", _) => ("http", format!("unix:{address}")),
+        (_, Some(scheme)) => (scheme, format!("unix:{address}")),
+        ("postgresql", _) => ("postgres", address.to_owned()),
+        ("mariadb", _) => ("mysql", address.to_owned()),
+        (scheme, None) => (scheme, address.to_owned()),
+    };
     let Some((_, scheme)) = SCHEMES.into_iter().find(|(name, _)| *name == scheme) else {
-        return Err(match scheme.as_str() {
+        return Err(match scheme {
             "ws" => "WebSocket starts as HTTP: write `http://`".into(),
             "wss" | "grpcs" => format!("`{scheme}` is HTTP over TLS: write `https://`"),
-            "postgres" | "postgresql" | "mysql" | "redis" | "amqp" | "mongodb" => {
+            "amqp" | "mongodb" => {
                 format!("tarpit relays `{scheme}` as raw TCP: write `tcp://HOST:PORT`")
             }
             "grpc" => "gRPC is HTTP/2: write `h2c://`, or `https://` with TLS".into(),
-            _ => unknown("scheme", &scheme, SCHEMES.iter().map(|(name, _)| *name)),
+            _ => unknown("scheme", scheme, SCHEMES.iter().map(|(name, _)| *name)),
         });
     };
-    let address = address.strip_suffix('/').unwrap_or(address);
+    match unix_path(&address) {
+        Some(_) if scheme.protocol().is_datagram() => {
+            return Err(format!("`{scheme}://` takes a host and port, not a Unix socket"));
+        }
+        Some(path) => return Ok((scheme, Endpoint::unix(&path?))),
+        None => {}
+    }
+    let address = address.strip_suffix('/').unwrap_or(&address);
     if address.contains('@') {
         return Err(
             "an upstream takes no credentials, since callers' own pass through: give only the host and port".into()

@@ -172,7 +172,13 @@ impl Spool {
             (_, Some(Content { head: head @ Head { line: Line::Reply { status }, .. }, body })) => {
                 let mut headers = head.headers();
                 label(&mut headers, id, State::Delivered);
-                Arc::new(LocalReply { status: StatusCode::from_u16(status).ok(), grpc_status: None, headers, body })
+                Arc::new(LocalReply {
+                    error: None,
+                    status: StatusCode::from_u16(status).ok(),
+                    grpc_status: None,
+                    headers,
+                    body,
+                })
             }
             _ => notice(StatusCode::BAD_GATEWAY, id, State::Dead, entry.tries),
         })
@@ -188,7 +194,7 @@ fn notice(status: StatusCode, id: Id, state: State, tries: u32) -> Arc<LocalRepl
         headers.insert(RETRY_AFTER, 1.into());
     }
     let body = format!("{}\n", json!({ "id": id.to_string(), "state": state.name(), "tries": tries })).into();
-    Arc::new(LocalReply { status: Some(status), grpc_status: None, headers, body })
+    Arc::new(LocalReply { error: None, status: Some(status), grpc_status: None, headers, body })
 }
 
 fn label(headers: &mut HeaderMap, id: Id, state: State) {

@@ -17,7 +17,11 @@ fn run(name: &str, origin: &Origin, shortened: &[(&str, &str)]) -> Tarpit {
 #[test]
 fn the_folder_runs_as_a_whole() {
     let (status, out, _) = run_to_end(tarpit_command().args(["check", concat!(env!("CARGO_MANIFEST_DIR"), "/rules")]));
-    assert_eq!((status, out.matches(" -> ").count()), (0, 7), "each file needs a test below");
+    assert_eq!(
+        (status, out.matches(" -> ").count()),
+        (0, 14),
+        "each file needs a test below, or in tests/real/ if it needs a real server"
+    );
 }
 
 #[test]
@@ -76,4 +80,27 @@ fn hung_database() {
     tarpit.wait_for("rule_armed", 1);
     assert!(pooled.send("select 1").is_silent());
     assert_eq!(tarpit.metric("in_flight"), 1.0);
+}
+
+#[test]
+fn llm_api() {
+    let origin = Origin::manual();
+    let tarpit = run("llm-api", &origin, &[]);
+    let events = "data: word\n\n".repeat(8);
+    let bodies = [(); 3].map(|()| {
+        let mut caller = tarpit.connect();
+        caller.ask("/");
+        let mut server = origin.accept();
+        server.head();
+        server.send(format!(
+            "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: {}\r\n\r\n{events}",
+            events.len()
+        ));
+        String::from_utf8(caller.message().body).unwrap()
+    });
+    assert_eq!(bodies[..2], [events.clone(), events]);
+    assert!(
+        bodies[2].starts_with(&("data: word\n\n".repeat(5) + "event: error\ndata: {")) && bodies[2].ends_with("}}\n\n")
+    );
+    assert_eq!(tarpit.connect().get("/").header("retry-after"), Some("2"));
 }

@@ -1,6 +1,7 @@
 //! The built program, driven over real sockets on loopback. Time is asserted from below, and only loosely from above.
 
 mod cli;
+mod content;
 mod control;
 mod departures;
 mod docs;
@@ -20,7 +21,9 @@ mod pressure;
 mod property;
 mod reload;
 mod remote;
+mod sockets;
 mod spool;
 mod support;
 mod tcp;
+mod tenure;
 mod toxiproxy;

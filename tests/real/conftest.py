@@ -61,6 +61,12 @@ def postgres_port(identity):
         yield port
 
 
+@pytest.fixture(scope="session")
+def mariadb_port(tmp_path_factory, identity):
+    with servers.mariadb(tmp_path_factory.mktemp("mariadb"), identity) as port:
+        yield port
+
+
 @pytest.fixture
 def grpc_service():
     with Service() as service:

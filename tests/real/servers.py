@@ -95,7 +95,7 @@ def redis(folder):
 
 @contextmanager
 def postgres(server):
-    """Yields the port of a server that trusts the user `test` and offers TLS."""
+    """Yields the port of a server that trusts the user `test`, asks `scram` for a password, and offers TLS."""
     versions = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
     assert versions, "PostgreSQL is missing; .ci/run installs it"
     programs = versions[-1].parent
@@ -111,9 +111,27 @@ def postgres(server):
             for path in (folder, *folder.iterdir()):
                 os.chown(path, nobody.pw_uid, nobody.pw_gid)
         run(programs / "initdb", "--no-sync", "--auth=trust", "--username=test", "data", check=True, **options)
+        access = folder / "data/pg_hba.conf"
+        access.write_text("host all scram 127.0.0.1/32 scram-sha-256\n" + access.read_text())
         (port,) = free_ports(1)
         flags = ["-D", "data", "-h", "127.0.0.1", "-p", port, "-k", "", "--fsync=off", "--ssl=on"]
         flags += [f"--ssl_cert_file={folder}/server.crt", f"--ssl_key_file={folder}/server.key"]
         with Process(folder / "log", programs / "postgres", *flags, stop_with=signal.SIGINT, **options) as process:
             process.wait_log("ready to accept connections")
             yield port
+
+
+@contextmanager
+def mariadb(folder, server):
+    """Yields the port of a server that offers TLS, with the database `shop` and the user `test`, password `secret`."""
+    (port,) = free_ports(1)
+    common = ["--no-defaults", f"--datadir={folder}/data", f"--user={pwd.getpwuid(os.geteuid()).pw_name}"]
+    with Process(folder / "install.log", "mariadb-install-db", *common, "--skip-test-db") as install:
+        assert install.child.wait(120) == 0, install.log
+    setup = folder / "setup.sql"
+    setup.write_text("create database shop;\ngrant all on *.* to test@'127.0.0.1' identified by 'secret';\n")
+    flags = [f"--port={port}", "--bind-address=127.0.0.1", f"--socket={folder}/s", f"--init-file={setup}"]
+    flags += [f"--ssl-cert={server.cert}", f"--ssl-key={server.key}", "--skip-name-resolve", "--max-allowed-packet=64M"]
+    with Process(folder / "log", "mariadbd", *common, *flags, "--innodb-flush-log-at-trx-commit=0") as process:
+        process.wait_log("ready for connections")
+        yield port

@@ -46,7 +46,9 @@ def pod_user(pod, tools, open_folder, cleanup, profile):
 
 def destinations(done):
     assert done.returncode == 0, done.stdout + done.stderr
-    return set(re.findall(r"^\S+ +(\S+:\d+) +([a-z-]\S*) +\d+$", done.stdout, re.MULTILINE))
+    found = set(re.findall(r"^\S+ +(\S+:\d+) +([a-z-]\S*) +\d+$", done.stdout, re.MULTILINE))
+    assert ("10.1.0.2:53", "dns") in found
+    return found - {("10.1.0.2:53", "dns")}
 
 
 def test_names_come_from_dns_the_hosts_file_and_the_sni(pod_user, tools):
@@ -88,6 +90,19 @@ def test_a_pattern_spares_another_name_that_the_program_looked_up(pod_user):
 def test_inject_by_address_names_the_proxy_that_has_the_traffic(pod_user):
     done = pod_user.script("curl -s shop.test; tarpit inject 10.1.0.3:80 'respond: 503'", "--intercept", "all")
     assert "the proxy for 10.1.0.3:80 is named `shop.test:80`" in done.stderr
+
+
+@pytest.mark.parametrize("proxy", ["intercept: ':53'", "listen: 0, upstream: 'dns://10.1.0.2'"])
+def test_a_programs_look_ups_meet_the_rules_for_dns(pod_user, tools, proxy):
+    rules = "[{ match: { host: shop.test }, respond: NXDOMAIN }, { match: { host: six.test }, hang: request }]"
+    (pod_user.folder / "rules.yaml").write_text(f"proxies: {{ dns: {{ {proxy}, rules: {rules} }} }}")
+    script = f"""
+        curl -s shop.test || echo $?
+        timeout 1 {tools.folder}/get http://six.test/ || echo $?
+        curl -s api.pay.test
+    """
+    done = pod_user.script(script, "rules.yaml", "--intercept", ":80")
+    assert done.stdout.startswith("6\n124\n10.1.0.3 /\n"), done.stdout + done.stderr
 
 
 def test_a_neighbour_that_refuses_and_a_missing_route_fail_the_connect(pod_user):

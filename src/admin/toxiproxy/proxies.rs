@@ -39,7 +39,7 @@ impl Wanted {
 pub fn describe(engine: &Engine, status: ProxyStatus) -> Result<Value, ToxiproxyError> {
     Ok(json!({
         "name": status.name,
-        "listen": status.listen_as_written.or(status.listen.map(|listen| listen.to_string())).unwrap_or_default(), "upstream": &*engine.proxy(&status.name)?.snapshot().upstream().written,
+        "listen": status.listen_as_written.or(status.listen.clone()).unwrap_or_default(), "upstream": &*engine.proxy(&status.name)?.snapshot().upstream().written,
         "enabled": status.listening,
         "Logger": {},
         "toxics": status.toxics,
@@ -63,7 +63,7 @@ pub async fn update(engine: &Engine, name: &str, call: &Call, source: &str) -> R
     let (object, upstream): (GoObject, _) = (parse(&call.body)?, &*snapshot.upstream().written);
     let wanted = Wanted {
         name: name.to_owned(),
-        listen: object.get("listen")?.or(status.listen.map(|listen| listen.to_string())).unwrap_or_default(),
+        listen: object.get("listen")?.or(status.listen.clone()).unwrap_or_default(),
         upstream: object.text("upstream")?.unwrap_or(upstream.to_owned()),
         enabled: object.get("enabled")?.unwrap_or(status.listening),
     };
@@ -72,7 +72,7 @@ pub async fn update(engine: &Engine, name: &str, call: &Call, source: &str) -> R
         return get(engine, name).await;
     }
     let listen = resolve(&wanted.listen).await?;
-    if Some(listen) != status.listen || wanted.upstream != upstream {
+    if Some(listen.to_string()) != status.listen || wanted.upstream != upstream {
         return wanted.start(engine, listen, source).await;
     }
     engine.set_listening(name, wanted.enabled, source).await.map_err(|error| in_go_words(error, listen))?;
@@ -106,7 +106,7 @@ async fn ensure(engine: &Engine, wanted: &Wanted, source: &str) -> Result<Value,
     let Ok(old) = engine.proxy(&wanted.name) else {
         return wanted.start(engine, listen, source).await;
     };
-    if listen.port() == 0 || Some(listen) != old.address || wanted.upstream != *old.snapshot().upstream().written {
+    if listen.port() == 0 || Some(listen) != old.address() || wanted.upstream != *old.snapshot().upstream().written {
         // Port 0 must not be taken to mean the port that the old proxy has.
         engine.set_listening(&wanted.name, false, source).await?;
         wanted.start(engine, listen, source).await?;

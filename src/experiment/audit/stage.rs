@@ -52,7 +52,7 @@ impl<'a> Stage<'a> {
     pub async fn run_healthy(&mut self) -> Result<Run, AuditError> {
         let run = self.record(None, Stdio::inherit).await?;
         let (Dependency::Behind { upstream, .. } | Dependency::Intercepted(upstream)) = self.audit.dependency;
-        let advice = match self.audit.engine.proxy(PROXY)?.address {
+        let advice = match self.audit.engine.proxy(PROXY)?.address() {
             Some(address) => format!("point its call at {address}"),
             None => format!("no connection of its matched `{upstream}`, or the dependency is not running"),
         };
@@ -94,7 +94,7 @@ impl<'a> Stage<'a> {
                 LocalReply { status: Some(StatusCode::OK), body: " ".repeat(size).into(), ..LocalReply::default() };
             let terms = Terms::for_rule(Rule::always(FILLER, respond(reply)), None);
             engine.put_proxy(filler, vec![terms], OpenConnections::Finish, SOURCE).await?;
-            self.forward_to(engine.proxy(FILLER)?.address).await?;
+            self.forward_to(engine.proxy(FILLER)?.address()).await?;
         }
         let run = self.record(Some(plan), Stdio::null).await?;
         engine.clear(Some(PROXY), None, SOURCE).await?;
@@ -143,7 +143,7 @@ impl<'a> Stage<'a> {
         if let Some(SocketState::Connecting) = watch {
             sockets.dedup_by(|(began, _), (_, left)| left.is_none_or(|left| *began < left));
         }
-        traces.retain(|trace| proxy.address.is_none_or(|address| trace.port == address.port()));
+        traces.retain(|trace| proxy.address().is_none_or(|address| trace.port == address.port()));
         Ok(Run {
             began,
             ended: Instant::now(),

@@ -1,5 +1,6 @@
 //! One fault in a chain: passes the stream up to its point, hands it to the effect, and steps aside when lifted.
 
+use super::messages;
 use std::task::{Context, Poll, ready};
 
 use super::corrupt::Corrupt;
@@ -13,10 +14,12 @@ use super::{Effect, Feed, Hold};
 use crate::fault::firing::Firing;
 use crate::fault::stream::{Item, Source};
 use crate::net::buffer::Charge;
+use crate::spec::Framing;
 use crate::spec::Step;
 
 pub(super) struct Filter {
     pub firing: Firing,
+    pub framing: Framing,
     state: FilterState,
     /// Taken from the input, and next in line.
     stash: Option<Item>,
@@ -36,7 +39,16 @@ enum FilterState {
 impl Filter {
     pub fn new(firing: Firing, for_turn: bool) -> Filter {
         let state = FilterState::Before(Lead::new(firing.fault.point.offset));
-        Filter { firing, state, stash: None, charge: Charge::default(), for_turn, retired: false, takes_input: true }
+        Filter {
+            firing,
+            framing: Framing::Grpc,
+            state,
+            stash: None,
+            charge: Charge::default(),
+            for_turn,
+            retired: false,
+            takes_input: true,
+        }
     }
 
     pub fn poll(&mut self, cx: &mut Context<'_>, feed: &mut Feed<'_>) -> Poll<Item> {
@@ -67,13 +79,13 @@ impl Filter {
                 FilterState::Before(lead) => {
                     // "N bytes, then stop" must not depend on a further byte arriving.
                     let stops = match self.firing.fault.step {
-                        Step::Hang(_) | Step::Stall | Step::End { .. } => true,
+                        Step::Hang(_) | Step::Stall | Step::End { .. } | Step::LastEvent { .. } => true,
                         Step::Delay(_) | Step::Pace(_) | Step::Corrupt(_) | Step::Discard(_) => false,
-                        Step::Starve { .. } | Step::Outage(_) => false,
+                        Step::Starve { .. } | Step::Edit(_) | Step::Outage(_) => false,
                     };
                     let is_at_point = stops && lead.has_just_ended() && !input.is_spent();
                     if !is_at_point && !self.firing.fault.acts_on_idle_connections() {
-                        let (passes, rest) = lead.split(ready!(input.poll_item(cx)));
+                        let (passes, rest) = lead.split(ready!(input.poll_item(cx)), self.framing);
                         self.stash = rest;
                         if let Some(item) = passes {
                             return Poll::Ready(item);
@@ -81,7 +93,7 @@ impl Filter {
                     }
                     if self.firing.begin() {
                         (feed.on_fired)(&self.firing);
-                        self.state = effect(&self.firing).map_or(FilterState::After, FilterState::Acting);
+                        self.state = effect(&self.firing, self.framing).map_or(FilterState::After, FilterState::Acting);
                     }
                 }
             }
@@ -142,7 +154,7 @@ impl Filter {
     }
 }
 
-fn effect(firing: &Firing) -> Option<Box<dyn Effect>> {
+fn effect(firing: &Firing, framing: Framing) -> Option<Box<dyn Effect>> {
     Some(match &firing.fault.step {
         Step::Delay(latency) => Box::new(Delay::new(*latency)),
         Step::Hang(scope) => Box::new(Stop::Hang(Hold::Stopped(*scope))),
@@ -152,7 +164,10 @@ fn effect(firing: &Firing) -> Option<Box<dyn Effect>> {
         Step::Corrupt(share) => Box::new(Corrupt::new(*share)),
         Step::Discard(loss) => Box::new(Discard::new(*loss)),
         Step::Starve { hold, .. } => Box::new(Starve::new(firing.state.pool.as_ref()?, *hold)),
-        Step::Outage(_) => return None,
+        Step::LastEvent { after, event } => {
+            Box::new(Stop::last_words(*after, messages::encode(event, framing), framing))
+        }
+        Step::Edit(_) | Step::Outage(_) => return None,
     })
 }
 

@@ -1,23 +1,20 @@
 //! The part of a stream that comes before a fault's point.
 
+use super::messages::Messages;
 use crate::fault::stream::Item;
+use crate::spec::Framing;
 use crate::spec::Offset;
-
-/// A flag byte and a 32-bit length stand before each gRPC message.
-const PREFIX_BYTES: u8 = 5;
 
 pub(super) struct Lead {
     /// What must still pass before the point. `None` if the point is before the head.
     left: Option<Offset>,
     has_passed_any: bool,
-    /// The current gRPC message's prefix bytes that have passed, and its payload bytes that have not.
-    prefix_seen: u8,
-    payload_left: u32,
+    messages: Option<Box<Messages>>,
 }
 
 impl Lead {
     pub fn new(offset: Option<Offset>) -> Lead {
-        Lead { left: offset, has_passed_any: false, prefix_seen: 0, payload_left: 0 }
+        Lead { left: offset, has_passed_any: false, messages: None }
     }
 
     /// Whether what has passed ends exactly at the point.
@@ -26,12 +23,12 @@ impl Lead {
     }
 
     /// Divides an item into what lies before the point and what lies beyond.
-    pub fn split(&mut self, item: Item) -> (Option<Item>, Option<Item>) {
+    pub fn split(&mut self, item: Item, framing: Framing) -> (Option<Item>, Option<Item>) {
         let parts = match item {
             Item::Head if self.left.is_none() => (None, Some(item)),
             Item::End | Item::Trailers(_) if self.left == Some(Offset::All) => (None, Some(item)),
             Item::Data(mut data) => {
-                let before = data.split_to(self.count(&data));
+                let before = data.split_to(self.count(&data, framing));
                 [before, data].map(|part| (!part.is_empty()).then_some(Item::Data(part))).into()
             }
             _ => (Some(item), None),
@@ -41,7 +38,7 @@ impl Lead {
     }
 
     /// How many of these bytes lie before the point.
-    fn count(&mut self, data: &[u8]) -> usize {
+    fn count(&mut self, data: &[u8], framing: Framing) -> usize {
         match &mut self.left {
             None => 0,
             Some(Offset::All) => data.len(),
@@ -53,20 +50,8 @@ impl Lead {
             Some(Offset::Messages(left)) => {
                 let mut at = 0;
                 while *left > 0 && at < data.len() {
-                    if self.prefix_seen < PREFIX_BYTES {
-                        // The flag byte is shifted out by the four that follow.
-                        self.payload_left = self.payload_left << 8 | u32::from(data[at]);
-                        self.prefix_seen += 1;
-                        at += 1;
-                    } else {
-                        let passing = (self.payload_left as usize).min(data.len() - at);
-                        self.payload_left -= passing as u32;
-                        at += passing;
-                    }
-                    if self.prefix_seen == PREFIX_BYTES && self.payload_left == 0 {
-                        self.prefix_seen = 0;
-                        *left -= 1;
-                    }
+                    let (taken, has_ended) = self.messages.get_or_insert_default().take(framing, &data[at..]);
+                    (at, *left) = (at + taken, *left - u64::from(has_ended));
                 }
                 at
             }

@@ -8,6 +8,7 @@ mod delay;
 mod discard;
 mod filter;
 mod lead;
+mod messages;
 mod pace;
 mod starve;
 mod stop;
@@ -20,7 +21,9 @@ use filter::Filter;
 
 use super::firing::Firing;
 use super::stream::{Item, Source};
+use crate::spec::Framing;
 use crate::spec::Scope;
+use crate::spec::Step;
 
 /// How a fault chain is keeping the caller waiting, from least to most.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,6 +67,15 @@ impl FaultChain {
         // Most fault chains have one filter, and a vector would reserve four.
         self.filters.reserve_exact(usize::from(self.filters.is_empty()));
         self.filters.insert(place, Filter::new(firing, for_turn));
+    }
+
+    /// Says what `messages` counts, where that is not gRPC's.
+    pub fn set_framing(&mut self, framing: Framing) {
+        self.filters.iter_mut().for_each(|filter| filter.framing = framing);
+    }
+
+    pub fn may_end_with_own_message(&self) -> bool {
+        self.filters.iter().any(|filter| matches!(filter.firing.fault.step, Step::LastEvent { .. }))
     }
 
     /// Whether there is no fault left, so that the fault chain can be bypassed.

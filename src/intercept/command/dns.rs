@@ -1,12 +1,12 @@
-//! Passes a program's DNS queries on to its name server, and learns from the answers what each address is called.
+//! Takes a program's DNS queries, lets them meet the rules, and learns from the answers what each address is called.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use simple_dns::rdata::RData;
 use simple_dns::{Packet, RCODE};
@@ -14,89 +14,109 @@ use tokio::net::UdpSocket;
 
 use crate::intercept::interceptor::Interceptor;
 use crate::intercept::names::Source;
-use crate::net::Instant;
-use crate::net::{Acceptor, Port};
+use crate::net::trap::processes;
+use crate::net::udp::{self, MAX_DATAGRAM};
+use crate::net::{Acceptor, Caller, Dialer, Instant, Listen, Port};
+use crate::protocol::dns;
+use crate::relay::downstream::Downstream;
+use crate::relay::{Frontend, Original, Upstream};
+use crate::spec::{Outage, Protocol, Scheme, UpstreamConfig};
 
 pub const PORT: u16 = 53;
 const MAX_NAME_SERVERS: usize = 32;
-const MAX_DATAGRAM: usize = 65_535;
 /// Further queries are dropped, and the program's resolver repeats them.
-const MAX_WAITING: usize = 256;
-const ANSWER_TIME: Duration = Duration::from_secs(30);
+const MAX_WAITING: usize = 4_096;
+/// The callers of so many of the latest resolvers' sockets are remembered.
+const MAX_SOCKETS: usize = 1_024;
+
+type Callers = Arc<Mutex<VecDeque<(u64, Arc<Caller>)>>>;
 
 /// The forwarders, by the name server that each stands for.
 #[derive(Default)]
-pub struct Forwarders(Mutex<HashMap<SocketAddr, SocketAddr>>);
+pub struct Forwarders {
+    addresses: Mutex<HashMap<SocketAddr, SocketAddr>>,
+    /// By the inode of the socket.
+    callers: Callers,
+}
+
+struct Forwarder {
+    socket: UdpSocket,
+    server: SocketAddr,
+    callers: Callers,
+    interceptor: Arc<Interceptor>,
+}
 
 impl Forwarders {
-    /// The address to which queries for `server` are to be steered, if they can be.
-    pub fn toward(&self, server: SocketAddr, interceptor: &Arc<Interceptor>) -> Option<SocketAddr> {
-        let mut forwarders = self.0.lock();
-        if !forwarders.contains_key(&server) && forwarders.len() < MAX_NAME_SERVERS {
-            forwarders.insert(server, start_forwarder(server, interceptor).ok()?);
+    /// The address to which a socket's queries for `server` are to be steered, if they can be.
+    pub fn toward(
+        &self,
+        server: SocketAddr,
+        socket: (u64, Arc<Caller>),
+        interceptor: &Arc<Interceptor>,
+    ) -> Option<SocketAddr> {
+        let (mut addresses, mut callers) = (self.addresses.lock(), self.callers.lock());
+        callers.truncate(MAX_SOCKETS - 1);
+        callers.push_front(socket);
+        if !addresses.contains_key(&server) && addresses.len() < MAX_NAME_SERVERS {
+            addresses.insert(server, self.start(server, interceptor).ok()?);
         }
-        forwarders.get(&server).copied()
+        addresses.get(&server).copied()
+    }
+
+    fn start(&self, server: SocketAddr, interceptor: &Arc<Interceptor>) -> io::Result<SocketAddr> {
+        // Programs also connect to a name server only to learn their own address. They get the same one from this.
+        let here = udp::toward(server)?.local_addr()?.ip();
+        // The TCP port stays ours too, so that the address means only one thing.
+        let mut port = Port::open(&Listen::TcpAndUdp((here, 0).into()))?;
+        let (socket, reserved) = (port.udp.take().ok_or(io::ErrorKind::Unsupported)?, Acceptor::refusing(port)?);
+        let (address, callers, for_task) = (reserved.address(), self.callers.clone(), interceptor.clone());
+        interceptor.workers.on_next(move || {
+            if let Ok(socket) = UdpSocket::from_std(socket) {
+                tokio::task::spawn_local(
+                    Rc::new(Forwarder { socket, server, callers, interceptor: for_task }).serve(reserved),
+                );
+            }
+        });
+        Ok(address)
     }
 }
 
-fn start_forwarder(server: SocketAddr, interceptor: &Arc<Interceptor>) -> io::Result<SocketAddr> {
-    // Programs also connect to a name server only to learn their own address. They get the same one from this.
-    let here = toward(server)?.local_addr()?.ip();
-    // The TCP port stays ours too, so that the address means only one thing.
-    let bind = || {
-        let reserved = Acceptor::refusing(Port::listen((here, 0).into())?)?;
-        Ok::<_, io::Error>((std::net::UdpSocket::bind(reserved.address())?, reserved))
-    };
-    let (socket, reserved) = bind().or_else(|_| bind())?;
-    socket.set_nonblocking(true)?;
-    let (address, for_task) = (reserved.address(), interceptor.clone());
-    interceptor.workers.on_next(move || drop(tokio::task::spawn_local(forward(socket, reserved, server, for_task))));
-    Ok(address)
-}
-
-async fn forward(
-    socket: std::net::UdpSocket,
-    reserved: Acceptor,
-    server: SocketAddr,
-    interceptor: Arc<Interceptor>,
-) -> io::Result<()> {
-    let (socket, mut buffer) = (Rc::new(UdpSocket::from_std(socket)?), vec![0; MAX_DATAGRAM]);
-    loop {
-        let Ok((length, program)) = socket.recv_from(&mut buffer).await else { continue };
-        let is_from_here = program.ip() == reserved.address().ip();
-        if !is_from_here || Rc::strong_count(&socket) > MAX_WAITING {
-            continue;
+impl Forwarder {
+    async fn serve(self: Rc<Self>, reserved: Acceptor) {
+        let mut buffer = vec![0; MAX_DATAGRAM];
+        loop {
+            let Ok((length, program)) = self.socket.recv_from(&mut buffer).await else { continue };
+            if program.ip() == reserved.address().ip() && Rc::strong_count(&self) <= MAX_WAITING {
+                tokio::task::spawn_local(self.clone().answer(Bytes::copy_from_slice(&buffer[..length]), program));
+            }
         }
-        let (query, socket, interceptor) = (buffer[..length].to_vec(), socket.clone(), interceptor.clone());
-        tokio::task::spawn_local(tokio::time::timeout(ANSWER_TIME, async move {
-            let answer = ask(server, &query).await.ok().or_else(|| failure(&query))?;
-            addresses_in(&answer).iter().for_each(|(address, name)| {
-                interceptor.names.lock().add(*address, name, Source::Answer(Instant::now()))
-            });
-            socket.send_to(&answer, program).await.ok()
-        }));
     }
-}
 
-async fn ask(server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
-    let socket = toward(server)?;
-    socket.set_nonblocking(true)?;
-    let (socket, mut answer) = (UdpSocket::from_std(socket)?, Vec::with_capacity(MAX_DATAGRAM));
-    socket.send(query).await?;
-    socket.recv_buf(&mut answer).await.map(|_| answer)
-}
-
-fn toward(server: SocketAddr) -> io::Result<std::net::UdpSocket> {
-    let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = std::net::UdpSocket::bind((any, 0))?;
-    socket.connect(server).map(|()| socket)
-}
-
-/// Alone, the resolver would have heard by ICMP that the server is gone. This makes it move on just as quickly.
-fn failure(query: &[u8]) -> Option<Vec<u8>> {
-    let mut answer = Packet::parse(query).ok()?.into_reply();
-    *answer.rcode_mut() = RCODE::ServerFailure;
-    answer.build_bytes_vec().ok()
+    async fn answer(self: Rc<Self>, query: Bytes, program: SocketAddr) -> Option<usize> {
+        let destination = self.interceptor.name_server(self.server).await;
+        let inode = processes::udp_sockets().find(|(_, port)| *port == program.port()).map(|(inode, _)| inode);
+        let caller =
+            self.callers.lock().iter().find(|(known, _)| Some(*known) == inode).map(|(_, caller)| caller.clone());
+        let caller = caller.unwrap_or_else(|| Caller::new(vec!["unknown".into()]));
+        destination.usage.lock().note_protocol("dns", Protocol::Dns);
+        destination.usage.lock().note_connection(&caller);
+        let dialer = Dialer::among(Ok(vec![self.server]), None, self.server.into(), destination.descriptors.clone());
+        let upstream = Upstream::through(dialer, UpstreamConfig::plain(Scheme::Dns, self.server.into(), ""));
+        let frontend = Arc::new(Frontend { address: Listen::TcpAndUdp(self.server), tls: None });
+        let answer = match destination.outage() {
+            // Alone, the resolver would hear by ICMP that the server is gone. This makes it move on just as quickly.
+            Some(Outage::Refuse) => dns::own_answer(&query, RCODE::ServerFailure)?,
+            Some(Outage::Blackhole) => return None,
+            None => {
+                let original = Rc::new(Original::new(caller, upstream, None));
+                dns::answer_datagram(&Downstream::new(frontend, destination, program, Some(original)), query).await?
+            }
+        };
+        for (address, name) in addresses_in(&answer) {
+            self.interceptor.names.lock().add(address, &name, Source::Answer(Instant::now()));
+        }
+        self.socket.send_to(&answer, program).await.ok()
+    }
 }
 
 /// Each address goes by the name in the question, whatever aliases led to it.

@@ -102,9 +102,10 @@ impl Steering {
             return (is_tcp && may_take).then(|| misses.note(miss));
         }
         // A resolver that binds its socket, as dig does, checks the sender of each answer where no trap can see it.
-        let is_forwarded = is_query && !processes::is_bound_udp_socket(socket.inode);
+        let is_forwarded = is_query && processes::udp_sockets().all(|(inode, _)| inode != socket.inode);
+        let owner = (socket.inode, program.caller.clone());
         let connect = Connect { call, socket, program, is_ipv6_form: written.is_ipv6(), target: wanted };
-        match is_forwarded.then(|| self.forwarders.toward(wanted, &self.interceptor)).flatten() {
+        match is_forwarded.then(|| self.forwarders.toward(wanted, owner, &self.interceptor)).flatten() {
             Some(forwarder) => {
                 self.inlets.note_stand_in(forwarder, wanted);
                 self.steer(connect, forwarder, Weak::new())

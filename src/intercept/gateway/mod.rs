@@ -13,6 +13,7 @@ use session::Gateway;
 
 use super::interceptor::Interceptor;
 use crate::net::Acceptor;
+use crate::net::Listen;
 use crate::proxy::{accept_each, bind};
 
 /// Returns the address as bound. The gateway lasts as long as the workers do.
@@ -22,7 +23,7 @@ pub fn open_gateway(
     interceptor: &Arc<Interceptor>,
 ) -> Result<SocketAddr, String> {
     let gateway = Arc::new(Gateway::new(interceptor.clone(), Policy::new(address, callers)?));
-    let (port, for_task) = (bind(address).map_err(|error| error.to_string())?, interceptor.clone());
+    let (port, for_task) = (bind(&Listen::Tcp(address)).map_err(|error| error.to_string())?, interceptor.clone());
     let address = port.address();
     let serve = async move {
         let take = |accepted| {

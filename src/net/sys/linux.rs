@@ -21,7 +21,9 @@ pub const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL;
 
 pub fn new_socket(domain: Domain) -> io::Result<Socket> {
     let socket = Socket::new(domain, Type::STREAM.nonblocking(), None)?;
-    socket.set_tcp_nodelay(true)?;
+    if domain != Domain::UNIX {
+        socket.set_tcp_nodelay(true)?;
+    }
     Ok(socket)
 }
 

@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use socket2::{Domain, Socket, Type};
 
 use super::{PeerSocket, SocketState};
-use crate::net::reaches;
+use crate::net::address::reaches;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// A netlink header, and `inet_diag_req_v2`.

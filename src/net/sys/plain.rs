@@ -25,7 +25,8 @@ pub fn accept(listener: &Socket) -> io::Result<(Socket, SockAddr)> {
 
 fn prepare(socket: Socket) -> io::Result<Socket> {
     socket.set_nonblocking(true)?;
-    socket.set_tcp_nodelay(true)?;
+    // A Unix socket has no such option.
+    let _ = socket.set_tcp_nodelay(true);
     Ok(socket)
 }
 

@@ -55,11 +55,13 @@ pub fn has_own_network(process: i32) -> bool {
     theirs.zip(ours).is_some_and(|(theirs, ours)| theirs != ours)
 }
 
-/// The kernel lists a UDP socket from when it has a port.
-pub fn is_bound_udp_socket(inode: u64) -> bool {
-    let inode = inode.to_string();
-    ["/proc/net/udp", "/proc/net/udp6"]
-        .iter()
-        .filter_map(|table| fs::read_to_string(table).ok())
-        .any(|table| table.lines().any(|line| line.split_whitespace().nth(9) == Some(&inode)))
+/// The inode and port of each UDP socket. The kernel lists one from when it has a port.
+pub fn udp_sockets() -> impl Iterator<Item = (u64, u16)> {
+    let row = |line: &str| {
+        let mut words = line.split_whitespace();
+        let port = u16::from_str_radix(words.nth(1)?.rsplit(':').next()?, 16).ok()?;
+        Some((words.nth(7)?.parse().ok()?, port))
+    };
+    let tables = ["/proc/net/udp", "/proc/net/udp6"].into_iter().filter_map(|table| fs::read_to_string(table).ok());
+    tables.flat_map(move |table| table.lines().filter_map(row).collect::<Vec<_>>())
 }

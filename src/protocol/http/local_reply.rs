@@ -1,5 +1,8 @@
 //! The answers that tarpit makes itself, for a rule, a guard or an error.
 
+use http::header::{
+    ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, VARY,
+};
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, DATE};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use jiff::fmt::rfc2822::DateTimePrinter;
@@ -30,6 +33,18 @@ pub fn response(reply: &LocalReply, blame: &Blame, is_grpc: bool) -> Response<Bo
     let mut response = Response::new(body);
     (*response.status_mut(), *response.headers_mut()) = (status, headers);
     response
+}
+
+/// Lets the page at `origin` read an answer of tarpit's own, unless the rule has set that itself. No preflight is
+/// approved by this, since no method or header is allowed.
+pub fn let_page_read(headers: &mut HeaderMap, origin: HeaderValue) {
+    if !headers.contains_key(ACCESS_CONTROL_ALLOW_ORIGIN) {
+        let names = headers.keys().map(HeaderName::as_str).collect::<Vec<_>>().join(", ");
+        headers.extend(HeaderValue::try_from(names).map(|names| (ACCESS_CONTROL_EXPOSE_HEADERS, names)));
+        headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        headers.insert(ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
+        headers.append(VARY, HeaderValue::from_static("origin"));
+    }
 }
 
 /// An answer that tarpit made says so.

@@ -2,8 +2,10 @@
 //! on the upstream's; what lies between them is written once.
 
 mod attempt;
+mod edit;
 mod faulted;
 mod local_reply;
+mod peek;
 mod redirect;
 mod respond;
 mod transport;

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
+use http::header::ORIGIN;
 use http::request::Parts;
 use http::{Method, Response, StatusCode};
 
@@ -15,7 +16,7 @@ use crate::grpc;
 use crate::metrics::{Code, Outcome};
 use crate::net::Instant;
 use crate::relay::{Exchange, ExchangeGuard, outcome_of};
-use crate::spec::{Ending, Traffic};
+use crate::spec::Ending;
 
 /// The body for the caller. The exchange is in flight until this is dropped.
 pub struct ResponseBody {
@@ -36,10 +37,10 @@ pub async fn answer(
     let exchange = ExchangeGuard::new(
         downstream,
         &downstream.destination.snapshot.load(),
-        &Traffic::request(downstream.peer.ip(), &head).by(downstream.caller()),
+        &downstream.traffic().with_request(&head),
         Instant::now(),
     );
-    let is_head = head.method == Method::HEAD;
+    let (is_head, origin) = (head.method == Method::HEAD, head.headers.get(ORIGIN).cloned().map(Box::new));
 
     let result = match translate::is_plainly_framed(&head.headers) {
         // An upstream might read any other coding differently, and see another request in the body.
@@ -60,7 +61,9 @@ pub async fn answer(
         }
         Err(Abort { ending: Ending::Respond(reply), blame }) => {
             downstream.close_unused_upstream();
-            (local_reply::response(&reply, &blame, exchange.is_grpc), outcome_of(&blame))
+            let mut response = local_reply::response(&reply, &blame, exchange.is_grpc);
+            origin.into_iter().for_each(|origin| local_reply::let_page_read(response.headers_mut(), *origin));
+            (response, outcome_of(&blame))
         }
         Err(abort) => {
             exchange.settle(outcome_of(&abort.blame));

@@ -22,21 +22,39 @@ use crate::relay::{Side, finish};
 use crate::spec::{Ending, Scope};
 
 /// While draining, a connection that has been quiet for this long is closed.
-const QUIET: Duration = Duration::from_millis(500);
+pub const QUIET: Duration = Duration::from_millis(500);
 
 pub async fn serve(connection: &Connection) -> End {
     let mut turns = Turns::new(&connection.downstream);
-    match Box::pin(dial(connection, &mut turns)).await {
+    match Box::pin(dial_or_count(connection, &mut turns)).await {
         Ok(upstream) => relay(connection, upstream, turns).await,
-        Err(abort) => {
-            turns.fail_to_start(&abort);
-            End::Reset
-        }
+        Err(end) => end,
     }
+}
+
+/// Connects to the upstream for another protocol, and counts a failure as raw TCP does.
+pub async fn connect(connection: &Connection) -> Result<Socket, End> {
+    dial_or_count(connection, &mut Turns::without_rules(&connection.downstream, Default::default())).await
+}
+
+/// Goes on with a connection that another protocol cannot read. `has_rules` is false if that would spare it too.
+pub async fn take_over(connection: &Connection, upstream: Socket, has_rules: bool) -> End {
+    let downstream = &connection.downstream;
+    let turns =
+        if has_rules { Turns::midway(downstream) } else { Turns::without_rules(downstream, Default::default()) };
+    relay(connection, upstream, turns).await
+}
+
+async fn dial_or_count(connection: &Connection, turns: &mut Turns) -> Result<Socket, End> {
+    dial(connection, turns).await.map_err(|abort| {
+        turns.fail_to_start(&abort);
+        End::Reset
+    })
 }
 
 /// Relays an upgraded connection through the faults that fired on its handshake.
 pub async fn tunnel(connection: &Connection, upstream: Socket, chains: [FaultChain; 2]) -> End {
+    connection.downstream.is_tunnel.set(true);
     relay(connection, upstream, Turns::without_rules(&connection.downstream, chains)).await
 }
 
@@ -53,7 +71,7 @@ async fn dial(Connection { downstream, socket }: &Connection, turns: &mut Turns)
             let had_spoken = socket.has_unread();
             let gone = socket.poll_gone(cx);
             if !had_spoken && socket.has_unread() {
-                turns.note_read(Side::Request);
+                let _ = socket.poll_peek(cx, |bytes| Some(turns.note_read(Side::Request, bytes)));
             }
             if gone == Poll::Ready(End::Fin) && turns.note_caller_fin() {
                 patience_ends = Some(Instant::now() + PARTING_TIME);

@@ -152,7 +152,7 @@ impl Pipe {
             (Ok(()), data) => {
                 turns.trace_bytes(ends.side, data);
                 self.is_bulk = data.len() >= WORTH_SPLICING;
-                if turns.note_read(ends.side) {
+                if turns.note_read(ends.side, data) {
                     self.inbox = Some(Item::Data(Bytes::copy_from_slice(data)));
                 } else {
                     let sent = self.send(cx, ends, turns, data);
@@ -171,7 +171,7 @@ impl Pipe {
     /// These very bytes may begin a turn that draws a fault.
     fn take_spliced(&mut self, ends: &Ends, turns: &mut Turns, spliced: Spliced) {
         self.is_bulk = spliced.len() >= WORTH_SPLICING;
-        if turns.note_read(ends.side) {
+        if turns.note_read(ends.side, &[]) {
             self.inbox = Some(spliced.into_bytes().map_or_else(|_| Item::Aborted((ends.on_reset)()), Item::Data));
         } else {
             turns.note_sending(ends.side);

@@ -26,7 +26,7 @@ impl Conversation {
     /// A byte arrives. Returns whether the faults let it pass at once.
     fn pass(&mut self, side: Side) -> bool {
         let (cx, mut byte) = (&mut Context::from_waker(Waker::noop()), Some(Item::Data("a".into())));
-        let passes = !self.turns.note_read(side) || self.turns.poll_chain(cx, side, &mut byte).is_ready();
+        let passes = !self.turns.note_read(side, b"") || self.turns.poll_chain(cx, side, &mut byte).is_ready();
         self.turns.note_hold(Waker::noop());
         if passes {
             self.turns.note_sending(side);

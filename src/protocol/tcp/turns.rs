@@ -17,6 +17,7 @@ use crate::relay::downstream::Downstream;
 use crate::relay::{Event, ExchangeGuard, Holder, Side, Snapshot, outcome_of};
 use crate::rule::Drawn;
 use crate::spec::Stage;
+use crate::spec::{MAX_BODY_START, Traffic};
 
 /// A turn that may need no reply is in flight for this long, and again if a reply does come.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);
@@ -65,6 +66,13 @@ impl Turns {
         turns
     }
 
+    /// For a connection that has been under way in another protocol, so that its next bytes may need no reply.
+    pub fn midway(downstream: &Rc<Downstream>) -> Turns {
+        let mut turns = Turns::new(downstream);
+        turns.is_first_turn = false;
+        turns
+    }
+
     pub fn without_rules(downstream: &Rc<Downstream>, chains: [FaultChain; 2]) -> Turns {
         let last_request = Instant::now();
         Turns {
@@ -83,8 +91,9 @@ impl Turns {
         }
     }
 
-    /// Bytes have arrived. Returns whether they have to pass through the fault chain.
-    pub fn note_read(&mut self, side: Side) -> bool {
+    /// Bytes have arrived, which `data` has unless they were spliced. Returns whether they have to pass through the fault
+    /// chain.
+    pub fn note_read(&mut self, side: Side, data: &[u8]) -> bool {
         if self.rules.is_some() {
             let now = Instant::now();
             self.draw_for_connection(now);
@@ -95,7 +104,7 @@ impl Turns {
                     self.discard_turn();
                 }
                 if self.turn.is_none() {
-                    self.begin_turn(now);
+                    self.begin_turn(data, now);
                 }
             }
         }
@@ -104,7 +113,9 @@ impl Turns {
 
     /// Whether nothing needs to see this side's bytes.
     pub fn is_clear(&self, side: Side) -> bool {
-        self.chains[side as usize].is_clear() && self.downstream.destination.readers.tap.is_none()
+        let is_matched =
+            side == Side::Request && self.rules.as_ref().is_some_and(|rules| rules.snapshot.rules.reads_bodies());
+        !is_matched && self.chains[side as usize].is_clear() && self.downstream.destination.readers.tap.is_none()
     }
 
     pub fn trace_bytes(&self, side: Side, data: &[u8]) {
@@ -242,12 +253,13 @@ impl Turns {
         if Arc::ptr_eq(&current, &rules.snapshot) && rules.draw_again_at.is_none_or(|at| now < at) {
             return;
         }
-        (rules.snapshot, rules.draw_again_at) = (Arc::clone(&current), current.rules.next_change_for_connections(now));
+        (rules.snapshot, rules.draw_again_at) =
+            (Arc::clone(&current), current.rules.next_change_for_connections(&self.downstream.traffic(), now));
         let firings = current.rules.for_connection(&self.downstream.traffic(), now, &mut rules.drawn);
         self.add(firings, false);
     }
 
-    fn begin_turn(&mut self, now: Instant) {
+    fn begin_turn(&mut self, data: &[u8], now: Instant) {
         self.chains.iter_mut().for_each(FaultChain::end_turn);
         self.needs_reply = std::mem::take(&mut self.is_first_turn) || self.always_replies();
         self.doubt_ends = (!self.needs_reply).then(|| now + BENEFIT_OF_DOUBT);
@@ -256,15 +268,14 @@ impl Turns {
         self.turn = Some(turn);
         self.start_timeouts(now);
         let Some(Rules { snapshot, .. }) = &self.rules else { return };
-        self.add(snapshot.rules.for_turn(&self.downstream.traffic(), now), true);
+        let traffic = Traffic { body: Some(&data[..data.len().min(MAX_BODY_START)]), ..self.downstream.traffic() };
+        self.add(snapshot.rules.for_turn(&traffic, now), true);
     }
 
     fn start_timeouts(&self, now: Instant) {
         let (Some(turn), Some(Rules { snapshot, .. })) = (&self.turn, &self.rules) else { return };
         turn.exchange.clear_deadline();
-        for guard in snapshot.guards.iter().filter(|guard| guard.covers(&self.downstream.traffic())) {
-            guard.turn_limit().inspect(|limit| turn.exchange.set_deadline(now + *limit, guard));
-        }
+        turn.exchange.start_timeouts(snapshot, &self.downstream.traffic(), now);
     }
 
     fn end_turn(&mut self, outcome: Outcome) {

@@ -20,8 +20,8 @@ pub(super) fn read(node: &Node, protocol: Protocol) -> Result<(Point, Step), Con
             0.0 => Err(fields.error("share", "a share of 0% corrupts nothing: write more")),
             share => Ok((Point::read_in_body(&fields, protocol)?, Step::Corrupt(share))),
         },
-        What::Framing if protocol == Protocol::Tcp => {
-            Err(fields.error("what", "raw TCP has no framing: use `corrupt: body`"))
+        What::Framing if protocol != Protocol::Http => {
+            Err(fields.error("what", format!("`framing` {}: use `corrupt: body`", protocol.is_not("an HTTP"))))
         }
         What::Framing => {
             fields.forbid(

@@ -3,16 +3,16 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{Point, Protocol, Step, fields};
+use super::{Point, Protocol, Stage, Step, fields};
 use crate::spec::yaml::{ConfigError, Node};
 use crate::units;
 use crate::units::{Percent, Time};
 
 pub(super) fn read(node: &Node, protocol: Protocol) -> Result<(Point, Step), ConfigError> {
-    if protocol == Protocol::Http {
-        return Err(node.error("`discard` needs raw TCP: on HTTP, use `hang`, or `close` with `bytes`"));
-    }
     let fields = fields(node, "at", &[&["share", "burst", "close_after"], Point::KEYS])?;
+    if protocol.is_datagram() {
+        fields.forbid(&["burst", "close_after"], &protocol.is_not("a raw TCP"))?;
+    }
     let loss = match fields.read("share", units::share)? {
         Some(share) => {
             fields.forbid(&["close_after"], "is for discarding everything: remove it, or `share`")?;
@@ -23,7 +23,12 @@ pub(super) fn read(node: &Node, protocol: Protocol) -> Result<(Point, Step), Con
             Loss::Everything { close_after: fields.read("close_after", units::period)? }
         }
     };
-    Ok((Point::read_in_body(&fields, protocol)?, Step::Discard(loss)))
+    let point = if protocol.is_datagram() {
+        Point::read(&fields, Stage::Request, protocol)
+    } else {
+        Point::read_in_body(&fields, protocol)
+    };
+    Ok((point?, Step::Discard(loss)))
 }
 
 #[derive(Clone, Copy, PartialEq)]

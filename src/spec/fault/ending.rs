@@ -7,7 +7,7 @@ use h2::Reason;
 
 use super::point::{Point, Stage};
 use super::reply::LocalReply;
-use super::{Protocol, refuse_on_tcp};
+use super::{Protocol, refuse_unless_http};
 use crate::net::End;
 use crate::spec::yaml::{ConfigError, Fields};
 
@@ -47,7 +47,7 @@ impl Ending {
 
 impl Scope {
     pub(super) fn read(fields: &Fields, point: Point, protocol: Protocol) -> Result<Scope, ConfigError> {
-        refuse_on_tcp(fields, &["scope", "code"], protocol)?;
+        refuse_unless_http(fields, &["scope", "code"], protocol)?;
         if point.stage == Stage::Accept {
             fields.forbid(
                 &["scope", "code"],

@@ -5,6 +5,7 @@ mod corrupt;
 mod delay;
 mod discard;
 mod drip;
+mod edit;
 mod ending;
 mod hang;
 mod outage;
@@ -12,19 +13,23 @@ mod point;
 mod reply;
 mod reset;
 mod respond;
+mod server_error;
 mod starve;
 mod throttle;
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use delay::Latency;
 pub use discard::Loss;
+pub use edit::Edit;
 pub use ending::{Ending, Scope};
 pub use outage::Outage;
-pub use point::{Offset, Point, Stage};
-pub use reply::LocalReply;
+pub use point::{Framing, Offset, Point, Stage};
+pub use reply::{LastEvent, LocalReply};
 pub use respond::{read_headers, read_status};
+pub use server_error::{DNS_ERRORS, REDIS_ERRORS, ServerError};
 pub use throttle::Pace;
 
 use super::pool::PoolSize;
@@ -46,6 +51,7 @@ const KINDS: &[(&str, Reader)] = &[
     ("discard", discard::read),
     ("outage", outage::read),
     ("starve", starve::read),
+    ("edit", edit::read),
 ];
 
 #[derive(Clone, PartialEq)]
@@ -73,6 +79,10 @@ pub enum Step {
     Discard(Loss),
     /// Nothing passes without a worker, which is then kept busy for `hold` and until the exchange ends.
     Starve { pool: PoolSize, hold: Duration },
+    /// Nothing passes for a time, and then the stream ends with one more message.
+    LastEvent { after: Duration, event: Arc<LastEvent> },
+    /// Carried out on the whole answer, not by a fault chain.
+    Edit(Arc<Edit>),
     /// Carried out by the listener, not by a fault chain.
     Outage(Outage),
 }
@@ -101,6 +111,12 @@ impl Fault {
         if let Some((second, ..)) = given.next() {
             return Err(rule.error(second, format!("a rule has one fault: give `{kind}` and `{second}` a rule each")));
         }
+        if !kinds_for(protocol).contains(&kind) {
+            let others = kinds_for(protocol).join(", ");
+            return Err(
+                rule.error(kind, format!("`{kind}` makes no sense for an upstream of {protocol}: use one of {others}"))
+            );
+        }
         let (point, step) = read(node, protocol)?;
         Ok(Fault { kind, point, step })
     }
@@ -112,14 +128,34 @@ impl Fault {
 
     /// Checks the protocol for a fault that was built in code, and so skipped the readers' checks.
     pub fn suits(&self, protocol: Protocol) -> bool {
-        protocol != Protocol::Http || !matches!(self.step, Step::Discard(_))
+        match self.step {
+            Step::Discard(_) => kinds_for(protocol).contains(&"discard"),
+            Step::Delay(_) | Step::Outage(_) => true,
+            _ => !protocol.is_datagram(),
+        }
     }
 
-    /// Whether the fault applies only to gRPC calls.
-    pub fn needs_grpc(&self) -> bool {
-        matches!(self.point.offset, Some(Offset::Messages(_)))
-            || matches!(&self.step, Step::End { ending: Ending::Respond(reply), .. } if reply.status.is_none())
+    /// Whether it applies to a stream that divides into messages in this way, or in none.
+    pub fn suits_framing(&self, framing: Option<Framing>) -> bool {
+        match &self.step {
+            Step::End { ending: Ending::Respond(reply), .. } if reply.status.is_none() => {
+                framing == Some(Framing::Grpc)
+            }
+            Step::LastEvent { .. } => framing.is_some_and(|framing| framing != Framing::Grpc),
+            _ => framing.is_some() || !matches!(self.point.offset, Some(Offset::Messages(_))),
+        }
     }
+}
+
+fn kinds_for(protocol: Protocol) -> Vec<&'static str> {
+    let suits = |kind: &&str| match protocol {
+        Protocol::Http | Protocol::Any => *kind != "discard",
+        Protocol::Tcp => !["respond", "edit"].contains(kind),
+        Protocol::Postgres | Protocol::Mysql | Protocol::Redis => !["discard", "edit"].contains(kind),
+        Protocol::Dns => ["delay", "hang", "discard", "respond", "outage"].contains(kind),
+        Protocol::Udp => ["delay", "discard", "outage"].contains(kind),
+    };
+    Fault::keys().filter(suits).collect()
 }
 
 /// The keys of a fault, whose short form gives the key `main`.
@@ -127,10 +163,10 @@ fn fields<'a>(node: &'a Node, main: &'a str, known: &[&[&str]]) -> Result<Fields
     node.fields_or_short(main, &known.concat())
 }
 
-fn refuse_on_tcp(fields: &Fields, keys: &[&str], protocol: Protocol) -> Result<(), ConfigError> {
+fn refuse_unless_http(fields: &Fields, keys: &[&str], protocol: Protocol) -> Result<(), ConfigError> {
     match protocol {
-        Protocol::Tcp => fields.forbid(keys, "needs an HTTP upstream, and this one is raw TCP"),
-        _ => Ok(()),
+        Protocol::Http => Ok(()),
+        _ => fields.forbid(keys, &protocol.is_not("an HTTP")),
     }
 }
 
@@ -148,6 +184,13 @@ impl fmt::Display for Fault {
             Step::Corrupt(share) => write!(f, " {} of the bytes", Percent(*share))?,
             Step::Discard(loss) => write!(f, " {loss}")?,
             Step::Starve { pool, hold } => write!(f, " with {pool}, each held {}", Time(*hold))?,
+            Step::LastEvent { after, event } => {
+                f.write_str(" a last event")?;
+                if f.alternate() {
+                    write!(f, " {:?} {:?} {}", event.name, event.data, Time(*after))?;
+                }
+            }
+            Step::Edit(edit) => f.write_str(" ").and_then(|()| edit.fmt(f))?,
             Step::Outage(outage) => return write!(f, " ({outage})"),
         }
         write!(f, " at {}", self.point)

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Protocol, refuse_on_tcp};
+use super::{Protocol, refuse_unless_http};
 use crate::spec::yaml::{ConfigError, Fields};
 use crate::units;
 use crate::units::Size;
@@ -30,6 +30,16 @@ pub struct Point {
     pub offset: Option<Offset>,
 }
 
+/// How a stream divides into messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Framing {
+    Grpc,
+    ServerSentEvents,
+    /// One JSON value on each line.
+    Lines,
+    WebSocket,
+}
+
 const STAGES: [(&str, Stage); 3] =
     [("accept", Stage::Accept), ("request", Stage::Request), ("response", Stage::Response)];
 
@@ -45,8 +55,14 @@ impl Point {
     }
 
     pub(super) fn read(fields: &Fields, default: Stage, protocol: Protocol) -> Result<Point, ConfigError> {
-        refuse_on_tcp(fields, &["messages"], protocol)?;
+        refuse_unless_http(fields, &["messages"], protocol)?;
         let stage = fields.with("at", |at| at.choice(&STAGES))?.unwrap_or(default);
+        if protocol.is_datagram() {
+            fields.forbid(&["bytes"], &protocol.is_not("a connection to the"))?;
+            if stage == Stage::Accept {
+                return Err(fields.error("at", format!("`accept` {}", protocol.is_not("a connection to the"))));
+            }
+        }
         if stage == Stage::Accept {
             fields
                 .forbid(&["bytes", "messages"], "cannot count at `accept`, where nothing is read: use `at: request`")?;

@@ -15,13 +15,23 @@ pub struct LocalReply {
     pub grpc_status: Option<u8>,
     pub headers: HeaderMap,
     pub body: Bytes,
+    /// For a database or a name server, as it was written. `body` is then its message.
+    pub error: Option<String>,
+}
+
+/// What tarpit sends as the last message of a stream.
+#[derive(PartialEq)]
+pub struct LastEvent {
+    /// The `event` field of a server-sent event.
+    pub name: Option<String>,
+    pub data: String,
 }
 
 impl LocalReply {
     /// A reply with `text` as its body.
     pub fn plain(status: StatusCode, grpc_status: Option<u8>, text: &str) -> Arc<LocalReply> {
         let body = format!("tarpit: {text}\n").into();
-        Arc::new(LocalReply { status: Some(status), grpc_status, headers: HeaderMap::new(), body })
+        Arc::new(LocalReply { status: Some(status), grpc_status, body, ..LocalReply::default() })
     }
 }
 
@@ -30,6 +40,7 @@ impl fmt::Display for LocalReply {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let codes = [self.status.map(|status| Code::Http(status.as_u16())), self.grpc_status.map(Code::Grpc)];
         codes.iter().flatten().try_for_each(|code| write!(f, " {code}"))?;
+        self.error.iter().try_for_each(|error| write!(f, " {error}"))?;
         if f.alternate() {
             self.headers
                 .iter()

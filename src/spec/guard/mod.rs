@@ -62,9 +62,13 @@ impl Guard {
             return Err(node.error(format!("a guard is exactly one of {}", KINDS.join(", "))));
         };
         let kind = match key {
+            _ if context.protocol.is_datagram() => {
+                return Err(fields.error(key, format!("`{key}` {}", context.protocol.is_not("a connection to the"))));
+            }
             "timeout" => Kind::Timeout(Timeout::read(settings, context.protocol)?),
-            _ if context.protocol == Protocol::Tcp => {
-                return Err(fields.error(key, format!("`{key}` needs an HTTP upstream: raw TCP takes only `timeout`")));
+            _ if context.protocol != Protocol::Http => {
+                return Err(fields
+                    .error(key, format!("`{key}` needs an HTTP upstream: {} takes only `timeout`", context.protocol)));
             }
             "bulkhead" => Kind::Bulkhead(Bulkhead::read(settings)?),
             "retry" => Kind::Retry(Retry::read(settings)?),

@@ -23,17 +23,19 @@ impl Timeout {
     pub fn read(node: &Node, protocol: Protocol) -> Result<Timeout, ConfigError> {
         let fields = node.fields_or_short("after", &["after", "first_byte", "idle", "then"])?;
         let resets = fields.with("then", |then| then.choice(&[("respond", false), ("reset", true)]))?;
-        if protocol == Protocol::Tcp {
-            fields.forbid(&["idle"], "needs an HTTP upstream: on raw TCP, a turn ends at the upstream's first byte")?;
+        if protocol != Protocol::Http {
+            fields.forbid(&["idle"], &protocol.is_not("an HTTP"))?;
             if resets == Some(false) {
-                return Err(fields.error("then", "raw TCP has no way to respond: remove `then`"));
+                return Err(
+                    fields.error("then", format!("on {protocol}, a timeout has no way to respond: remove `then`"))
+                );
             }
         }
         let timeout = Timeout {
             after: fields.read("after", units::period)?,
             first_byte: fields.read("first_byte", units::period)?,
             idle: fields.read("idle", units::period)?,
-            resets: resets.unwrap_or(protocol == Protocol::Tcp),
+            resets: resets.unwrap_or(protocol != Protocol::Http),
         };
         match timeout.for_head().or(timeout.idle) {
             Some(_) => Ok(timeout),

@@ -10,6 +10,10 @@ pub enum Field {
     Host,
     Method,
     Route,
+    Sql,
+    /// A Redis command, or a DNS record's type.
+    Name,
+    Key,
     /// The client's address, as octets.
     Client,
     Header(HeaderName),

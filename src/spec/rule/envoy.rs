@@ -28,8 +28,8 @@ pub fn read_envoy_rules(node: &Node, context: MatchContext) -> Result<Vec<Rule>,
     if !node.is_map() && !node.flag()? {
         return Ok(Vec::new());
     }
-    if context.protocol == Protocol::Tcp {
-        return Err(node.error("`envoy_headers` needs an HTTP upstream, and this one is raw TCP"));
+    if !matches!(context.protocol, Protocol::Http | Protocol::Any) {
+        return Err(node.error(format!("`envoy_headers` {}", context.protocol.is_not("an HTTP"))));
     }
     let fields = node.fields_or_short("", &["max_delay", "chance", "max_active", "match"])?;
     let max = fields.read("max_delay", units::period)?.unwrap_or(DEFAULT_MAX_DELAY);

@@ -3,6 +3,9 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use super::keys::MatchContext;
+use super::sql::Sql;
+use super::tenure::Tenure;
 use http::header::HOST;
 use http::request::Parts;
 use http::{HeaderName, Method};
@@ -12,35 +15,18 @@ use super::clue::{Clue, Field, octets};
 use super::pattern::{Pattern, Subject};
 use super::{Statuses, Traffic};
 use crate::grpc::is_grpc;
-use crate::spec::fault::Stage;
-use crate::spec::protocol::Protocol;
 use crate::spec::yaml::{ConfigError, Fields, Node, unknown};
 
 const MATCHES_ALL: &str =
     "there is nothing under this key, so it would match all traffic: add a condition, or remove the key";
-
-/// What can be known where a matcher is applied.
-#[derive(Clone, Copy)]
-pub struct MatchContext<'a> {
-    pub protocol: Protocol,
-    pub stage: Stage,
-    /// The proxy's route names. With `None`, any name is accepted.
-    pub routes: Option<&'a [String]>,
-    pub knows_callers: bool,
-}
-
-impl MatchContext<'_> {
-    /// For a proxy of which only the protocol is known.
-    pub fn new(protocol: Protocol) -> Self {
-        MatchContext { protocol, stage: Stage::Request, routes: None, knows_callers: true }
-    }
-}
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Matcher {
     conditions: Vec<Condition>,
     status: Option<Box<Statuses>>,
     not: Vec<Matcher>,
+    /// It takes the rule's clock to judge this, so [`Matcher::judge`] leaves it out.
+    pub tenure: Tenure,
 }
 
 #[derive(Clone, PartialEq)]
@@ -54,6 +40,13 @@ enum Condition {
     Caller(Vec<Pattern>),
     Route(Vec<String>),
     Grpc(Vec<Pattern>),
+    Body(Vec<Pattern>),
+    Sql(Vec<Pattern>),
+    Database(Vec<Pattern>),
+    User(Vec<Pattern>),
+    /// Redis commands or DNS record types, with the key that they stood under.
+    Name(&'static str, Vec<Pattern>),
+    Key(Vec<Pattern>),
 }
 
 pub enum Verdict {
@@ -64,8 +57,28 @@ pub enum Verdict {
 }
 
 impl Matcher {
-    pub const KEYS: [&str; 11] =
-        ["method", "path", "host", "headers", "query", "route", "grpc", "status", "client", "caller", "not"];
+    pub const KEYS: [&str; 20] = [
+        "method",
+        "path",
+        "host",
+        "headers",
+        "query",
+        "route",
+        "grpc",
+        "status",
+        "body",
+        "sql",
+        "database",
+        "user",
+        "command",
+        "key",
+        "type",
+        "client",
+        "caller",
+        "connection",
+        "age",
+        "not",
+    ];
 
     pub fn read(node: &Node, context: MatchContext) -> Result<Matcher, ConfigError> {
         Matcher::from_fields(&Matcher::filled(node)?.fields(&Matcher::KEYS)?, context)
@@ -87,18 +100,7 @@ impl Matcher {
     }
 
     pub fn from_fields(fields: &Fields, context: MatchContext) -> Result<Matcher, ConfigError> {
-        let about_http = &Matcher::KEYS[..8];
-        match (context.protocol, context.stage) {
-            (Protocol::Tcp, _) => {
-                fields.forbid(about_http, "needs an HTTP upstream: raw TCP can match only on `client`")?
-            }
-            (_, Stage::Accept) => fields.forbid(about_http, "is not known yet at `accept`: use `at: request`")?,
-            (_, Stage::Request) => fields.forbid(&["status"], "is known only to a fault with `at: response`")?,
-            (_, Stage::Response) => {}
-        }
-        if !context.knows_callers {
-            fields.forbid(&["caller"], "is known only to a proxy with `intercept`: here, match on `client`")?;
-        }
+        context.check(fields)?;
         let patterns = |node: &Node, subject| node.one_or_more(|node| Pattern::read(node, subject));
         let mut conditions = Vec::new();
         conditions.extend(fields.with("path", |node| patterns(node, Subject::Path))?.map(Condition::Path));
@@ -108,6 +110,14 @@ impl Matcher {
         conditions.extend(fields.with("grpc", |node| each(node, grpc_method))?.map(Condition::Grpc));
         conditions.extend(fields.with("host", |node| patterns(node, Subject::Host))?.map(Condition::Host));
         conditions.extend(fields.with("caller", |node| patterns(node, Subject::Text))?.map(Condition::Caller));
+        conditions.extend(fields.with("database", |node| patterns(node, Subject::Text))?.map(Condition::Database));
+        conditions.extend(fields.with("user", |node| patterns(node, Subject::Text))?.map(Condition::User));
+        for key in ["command", "type"] {
+            conditions.extend(fields.with(key, |node| each(node, one_word))?.map(|names| Condition::Name(key, names)));
+        }
+        conditions.extend(fields.with("key", |node| patterns(node, Subject::Text))?.map(Condition::Key));
+        conditions.extend(fields.with("sql", |node| patterns(node, Subject::Sql))?.map(Condition::Sql));
+        conditions.extend(fields.with("body", |node| patterns(node, Subject::Text))?.map(Condition::Body));
         let entries = |key| {
             fields.with(key, |node| match node.entries()? {
                 [] => Err(node.error(MATCHES_ALL)),
@@ -125,10 +135,12 @@ impl Matcher {
             matcher if matcher.is_empty() => {
                 Err(node.error("an empty `not` rules out all traffic: say what to leave out"))
             }
+            matcher if !matcher.tenure.is_any() => Err(node.error("`connection` and `age` cannot stand under `not`")),
             matcher => Ok(matcher),
         };
         Ok(Matcher {
             conditions,
+            tenure: Tenure::read(fields)?,
             status: fields.with("status", Statuses::read)?.map(Box::new),
             not: fields.with("not", |node| node.one_or_more(exception))?.unwrap_or_default(),
         })
@@ -140,7 +152,35 @@ impl Matcher {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.conditions.is_empty() && self.status.is_none() && self.not.is_empty()
+        self.conditions.is_empty() && self.status.is_none() && self.not.is_empty() && self.tenure.is_any()
+    }
+
+    pub fn names_methods(&self) -> bool {
+        self.conditions
+            .iter()
+            .any(|condition| matches!(condition, Condition::Method(methods) if methods.contains(&Method::OPTIONS)))
+    }
+
+    pub fn reads_body(&self) -> bool {
+        self.conditions.iter().any(|condition| matches!(condition, Condition::Body(_)))
+            || self.not.iter().any(Matcher::reads_body)
+    }
+
+    /// Whether the verdict on this traffic depends on its body.
+    pub fn needs_body(&self, traffic: &Traffic) -> bool {
+        self.reads_body()
+            && self
+                .conditions
+                .iter()
+                .all(|condition| matches!(condition, Condition::Body(_)) || condition.holds(traffic))
+    }
+
+    /// Whether it asks only about the connection, and not about any exchange on it.
+    pub fn is_about_connection(&self) -> bool {
+        let is_about_caller = |condition: &Condition| matches!(condition, Condition::Client(_) | Condition::Caller(_));
+        self.conditions.iter().all(is_about_caller)
+            && self.status.is_none()
+            && self.not.iter().all(Matcher::is_about_connection)
     }
 
     /// The ways to index this matcher. In each, matching traffic has one of the clues in the field.
@@ -157,7 +197,10 @@ impl Matcher {
                 Condition::Host(hosts) => (Field::Host, ways_to_file(hosts)),
                 // HTTP/2 sends the host as `:authority`, not as a header.
                 Condition::Header(HOST, _) => return None,
-                Condition::Caller(_) => return None,
+                Condition::Caller(_) | Condition::Body(_) | Condition::Database(_) | Condition::User(_) => return None,
+                Condition::Sql(statements) => (Field::Sql, ways_to_file(statements)),
+                Condition::Name(_, names) => (Field::Name, ways_to_file(names)),
+                Condition::Key(keys) => (Field::Key, ways_to_file(keys)),
                 Condition::Header(name, values) => (Field::Header(name.clone()), ways_to_file(values)),
                 Condition::Query(name, values) => (Field::Query(name.clone()), ways_to_file(values)),
                 Condition::Client(networks) => (Field::Client, vec![networks.iter().map(whole_bytes).collect()]),
@@ -197,11 +240,30 @@ impl Condition {
             (Condition::Caller(names), _) => {
                 traffic.caller.is_some_and(|caller| caller.has_name(|name| any(names, name.as_bytes())))
             }
-            (_, None) => false,
+            (Condition::Route(names), _) => names.iter().any(|name| name == traffic.route),
+            (Condition::Body(starts), _) => traffic.body.is_some_and(|body| any(starts, body)),
+            (_, None) => traffic.command.is_some_and(|command| match self {
+                Condition::Sql(statements) => {
+                    command.sql.is_some_and(|sql| sql.forms().any(|form| any(statements, form)))
+                }
+                Condition::Database(names) => any(names, command.database),
+                Condition::User(names) => any(names, command.user),
+                Condition::Name(_, names) => any(names, command.name),
+                Condition::Key(keys) => command.keys.iter().any(|key| any(keys, key)),
+                Condition::Host(hosts) => any(hosts, command.host),
+                _ => false,
+            }),
+            (
+                Condition::Sql(_)
+                | Condition::Database(_)
+                | Condition::User(_)
+                | Condition::Name(..)
+                | Condition::Key(_),
+                _,
+            ) => false,
             (Condition::Path(paths), _) => {
                 any(paths, traffic.path) || traffic.decoded_path.iter().any(|path| any(paths, path))
             }
-            (Condition::Route(names), _) => names.iter().any(|name| name == traffic.route),
             (Condition::Method(methods), Some(request)) => methods.contains(&request.method),
             (Condition::Grpc(methods), Some(request)) => any(methods, traffic.path) && is_grpc(&request.headers),
             (Condition::Host(hosts), Some(request)) => {
@@ -272,6 +334,14 @@ pub fn read_network(text: &str) -> Result<IpNet, String> {
     network.map_err(|_| format!("`{text}` is not an address or a range such as `10.0.0.0/8`"))
 }
 
+/// A Redis command or a DNS record's type.
+fn one_word(text: &str) -> Result<Pattern, String> {
+    match !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"*._-".contains(&byte)) {
+        true => Pattern::glob(&text.to_ascii_uppercase(), Subject::Text),
+        false => Err(format!("`{text}` is not one word: write a name such as `GET` or `AAAA`, or a list of those")),
+    }
+}
+
 /// `package.Service/Method`, or a whole service.
 fn grpc_method(text: &str) -> Result<Pattern, String> {
     let name = text.trim_start_matches('/');
@@ -296,13 +366,25 @@ impl fmt::Display for Matcher {
             Condition::Query(name, values) => format!("query {name}{}", secret(values)),
             Condition::Client(networks) => format!("client {}", any(networks)),
             Condition::Caller(names) => format!("caller {}", any(names)),
+            Condition::Body(starts) => format!("body{}", secret(starts)),
+            Condition::Sql(statements) if f.alternate() => format!("sql {}", any(statements)),
+            Condition::Sql(statements) => format!("sql {}", Sql::new(any(statements).as_bytes(), false).masked()),
+            Condition::Database(names) => format!("database {}", any(names)),
+            Condition::User(names) => format!("user {}", any(names)),
+            Condition::Name(key, names) => format!("{key} {}", any(names)),
+            Condition::Key(keys) => format!("key{}", secret(keys)),
             Condition::Route(names) => format!("route {}", any(names)),
             Condition::Grpc(methods) => format!("grpc {}", any(methods)),
         });
         let status = self.status.iter().map(|statuses| format!("status {statuses}"));
         let not =
             self.not.iter().map(|not| if f.alternate() { format!("not ({not:#})") } else { format!("not ({not})") });
-        let text = conditions.chain(status).chain(not).collect::<Vec<_>>().join(" and ");
+        let text = conditions
+            .chain(status)
+            .chain((!self.tenure.is_any()).then(|| self.tenure.to_string()))
+            .chain(not)
+            .collect::<Vec<_>>()
+            .join(" and ");
         f.write_str(&text)
     }
 }

@@ -2,10 +2,13 @@
 
 mod clue;
 mod envoy;
+mod keys;
 mod matcher;
 mod pattern;
 mod schedule;
+mod sql;
 mod statuses;
+mod tenure;
 mod traffic;
 
 use std::collections::HashMap;
@@ -15,13 +18,15 @@ use std::sync::Arc;
 
 pub use clue::{Clue, Field, octets};
 pub use envoy::read_envoy_rules;
-pub use matcher::{MatchContext, Matcher, Verdict, authority, host_forms, read_method, read_network};
+pub use keys::MatchContext;
+pub use matcher::{Matcher, Verdict, authority, host_forms, read_method, read_network};
 pub use schedule::Schedule;
 use siphasher::sip::SipHasher13;
+pub use sql::{MAX_SQL, Sql};
 pub use statuses::Statuses;
-pub use traffic::Traffic;
+pub use traffic::{Command, MAX_BODY_START, Traffic};
 
-use super::fault::{Fault, Point, Stage, Step};
+use super::fault::{Ending, Fault, Point, Stage, Step};
 use super::yaml::{ConfigError, Fields, Node};
 use crate::spec::protocol::{Protocol, Protocols};
 use crate::units;
@@ -85,7 +90,7 @@ impl Rule {
             let keys = ["match", "chance", "every", "first", "max_active", "per", "ramp"];
             fields.forbid(&keys, "does not apply to an outage, which hits the whole listener: remove it")?;
         }
-        let context = MatchContext { stage: fault.point.stage, ..context };
+        let context = MatchContext { stage: fault.point.stage, is_for_rule: true, ..context };
         let mut rule = Rule {
             matcher: fields.with("match", |node| Matcher::read(node, context))?.unwrap_or_default(),
             chance: fields.read("chance", units::share)?,
@@ -97,6 +102,12 @@ impl Rule {
             written: Written(node.to_json_as_written().to_string().into()),
             ..Rule::always("", fault)
         };
+        if rule.matcher.reads_body() && !rule.per_turn {
+            fields.forbid(
+                &["per"],
+                "cannot be `connection` with a `body`, which is matched at each turn: remove `per`",
+            )?;
+        }
         let name = fields.read("name", read_name)?;
         let is_named = name.is_some();
         let from_content = || format!("{}-{:06x}", rule.fault.kind, stable_hash(&[&format!("{rule:#}")]) >> 40);
@@ -108,7 +119,11 @@ impl Rule {
     pub fn always(name: &str, fault: Fault) -> Rule {
         Rule {
             name: name.into(),
-            protocols: Protocol::KNOWN.into_iter().filter(|protocol| fault.suits(*protocol)).collect(),
+            protocols: Protocol::KNOWN
+                .into_iter()
+                .chain([Protocol::Udp])
+                .filter(|protocol| fault.suits(*protocol))
+                .collect(),
             fault: Arc::new(fault),
             written: Written::default(),
             matcher: Matcher::default(),
@@ -134,6 +149,15 @@ impl Rule {
     /// Whether it fires only if a request asks for it, so that staying silent is no surprise.
     pub fn is_on_request(&self) -> bool {
         self.from_headers.is_some()
+    }
+
+    /// Whether it stops or ends a connection as a whole, from the moment when that is old enough.
+    pub fn acts_on_open_connections(&self) -> bool {
+        let stops = matches!(
+            self.fault.step,
+            Step::Hang(_) | Step::End { ending: Ending::Reset { .. } | Ending::Close(_), .. }
+        );
+        stops && self.fault.point.offset.is_none() && self.matcher.tenure.is_for_open_connections()
     }
 
     pub fn has_expired(&self) -> bool {
@@ -187,8 +211,8 @@ pub fn stable_hash(parts: &[&str]) -> u64 {
 }
 
 fn read_per_turn(fields: &Fields, fault: &Fault, protocol: Protocol) -> Result<bool, ConfigError> {
-    if protocol == Protocol::Http {
-        fields.forbid(&["per"], "is for TCP: an HTTP rule draws for each request")?;
+    if protocol != Protocol::Tcp {
+        fields.forbid(&["per"], &format!("is for TCP: on {protocol}, a rule draws for each exchange"))?;
     } else if fault.point.stage == Stage::Accept {
         fields.forbid(&["per"], "does not apply at `accept`, which happens once for a connection")?;
     }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::mem::discriminant;
 use std::sync::OnceLock;
 
+use super::sql::Sql;
 use memchr::memmem;
 use regex::bytes::{Regex, RegexBuilder};
 
@@ -21,6 +22,8 @@ pub enum Subject {
     Path,
     /// Letter case is ignored.
     Host,
+    /// It is compared in its normal form.
+    Sql,
     Text,
 }
 
@@ -79,14 +82,18 @@ impl Pattern {
         if subject == Subject::Path {
             check_path(glob)?;
         }
-        let glob = if subject == Subject::Host { glob.to_ascii_lowercase() } else { glob.to_owned() };
+        let glob = match subject {
+            Subject::Host => glob.to_ascii_lowercase(),
+            Subject::Sql => String::from_utf8_lossy(Sql::new(glob.as_bytes(), false).normal()).into_owned(),
+            _ => glob.to_owned(),
+        };
         let (prefix, wild) = glob.split_at(glob.find('*').unwrap_or(glob.len()));
         let (prefix, rest) = match (subject, wild) {
             (_, "") => (prefix, Rest::Nothing),
             (Subject::Path, "**") => {
                 prefix.strip_suffix('/').map_or((prefix, Rest::Anything), |folder| (folder, Rest::Subtree))
             }
-            (Subject::Host | Subject::Text, "*" | "**") => (prefix, Rest::Anything),
+            (Subject::Host | Subject::Sql | Subject::Text, "*" | "**") => (prefix, Rest::Anything),
             _ => {
                 // `/**` may stand for nothing, slash and all.
                 let plain = glob.replace("/**", "*");
@@ -144,6 +151,9 @@ fn check(glob: &str, subject: Subject) -> Result<(), String> {
         Subject::Host if glob.is_empty() || has(&["/", "^", "$", "\\"]) => {
             Err(format!("`{glob}` is not a host: write only the name, as in `api.example.com` or `\"*.example.com\"`"))
         }
+        Subject::Sql if glob.is_empty() || glob.starts_with('^') => {
+            Err(format!("`{glob}` is not a statement: write a glob such as `update *`, or `{{ regex: '...' }}`"))
+        }
         _ => Ok(()),
     }
 }
@@ -192,7 +202,7 @@ fn within_limit(pattern: &str) -> Result<&str, String> {
 
 /// Puts the flag in the regex's text, so that the index compiles the same regex.
 fn with_flags(regex: &str, subject: Subject) -> String {
-    format!("{}{regex}", if subject == Subject::Host { "(?i)" } else { "" })
+    format!("{}{regex}", if matches!(subject, Subject::Host | Subject::Sql) { "(?i)" } else { "" })
 }
 
 fn compile(regex: &str) -> Result<Regex, String> {

@@ -21,6 +21,10 @@ impl ConfigError {
         ConfigError { message: message.into(), place: None }
     }
 
+    pub fn mentions(&self, word: &str) -> bool {
+        self.message.contains(word)
+    }
+
     /// The message without its position, for input that did not come from a file.
     pub fn into_message(self) -> String {
         self.message
