@@ -55,6 +55,8 @@ class Setup:
     # Beyond one, tarpit may use the load's core too.
     threads: int = 1
     flags: Sequence[str] = ()
+    # What tarpit reads where its peers relay TCP.
+    scheme: str | None = None
 
     @property
     def upstream_port(self) -> int:
@@ -163,7 +165,7 @@ def spawn_tarpit(rig: Rig, setup: Setup, port: int) -> Iterator[Proxy]:
     """Does not wait for it to listen."""
     proxy: dict[str, object] = {
         "listen": f"{HOST}:{port}",
-        "upstream": f"{setup.upstream}://{HOST}:{setup.upstream_port}",
+        "upstream": f"{setup.scheme or setup.upstream}://{HOST}:{setup.upstream_port}",
         "rules": setup.rules,
         "guards": setup.guards,
     }

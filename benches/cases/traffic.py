@@ -23,7 +23,7 @@ from rig import HOST, Failure, Rig
 from servers import HAPROXY, NGINX, SMALL_REPLY, TARPIT, Json, Origin, Setup
 from tables import Figure
 
-from .core import CPU_PER_REQUEST, GIB, IDLE_RULES, IDLE_TCP_RULES, MIB, million_requests, small_requests
+from .core import CPU_PER_REQUEST, GIB, IDLE_RULES, MIB, million_requests, small_requests
 
 CLOSE = 'wrk.headers["Connection"] = "close"\n'
 _BROWSER = {
@@ -155,27 +155,39 @@ def _postgres(rig: Rig) -> Iterator[int]:
 
 
 def databases(rig: Rig, origin: Origin) -> Iterator[Figure]:
-    """`pgbench --select-only` on 16 connections and `redis-benchmark` GETs on 50, through `tcp://`."""
+    """`pgbench --select-only` on 16 connections and `redis-benchmark` GETs on 50, alone and 100 deep."""
 
     def queries(port: int, seconds: int) -> Work:
         flags = ["-Sn", "-c16", f"-T{seconds}", "-h", HOST, "-p", port, "-U", "bench", "postgres"]
         return Work(int(re.findall(r"actually processed: (\d+)", rig.run(["pgbench", *flags], seconds + 60))[0]), 0, 0)
 
-    def gets(port: int, seconds: int) -> Work:
-        rig.run(["redis-benchmark", "-q", "-t", "get", "-n", 30_000 * seconds, "-p", port], 60 * seconds)
-        return Work(30_000 * seconds, 0, 0)
+    def gets(port: int, seconds: int, depth: int = 1) -> Work:
+        count = (30_000 if depth == 1 else 600_000) * seconds
+        rig.run(["redis-benchmark", "-q", "-t", "get", "-n", count, "-P", depth, "-p", port], 60 * seconds)
+        return Work(count, 0, 0)
 
-    def through(port: int) -> Setup:
-        return Setup(replace(origin, port=port), "tcp", "tcp", rules=IDLE_TCP_RULES)
+    def pipelined(port: int, seconds: int) -> Work:
+        return gets(port, seconds, 100)
+
+    def through(port: int, scheme: str, key: str, pattern: str) -> Setup:
+        rules = [{"match": {key: pattern.format(n)}, "delay": "1s"} for n in range(20)]
+        return Setup(replace(origin, port=port), "tcp", "tcp", rules=rules, scheme=scheme)
 
     with _postgres(rig) as port:
         yield Figure(
-            "PostgreSQL: CPU µs per query", measure.cpu(rig, through(port), [HAPROXY], queries, million_requests)
+            "PostgreSQL: CPU µs per query",
+            measure.cpu(
+                rig, through(port, "postgres", "sql", "select * from t{} *"), [HAPROXY], queries, million_requests
+            ),
         )
     port = rig.free_port()
     with rig.spawn(["redis-server", "--bind", HOST, "--port", port, "--save", ""], rig.load_core) as redis:
         redis.wait_for_port(port)
-        yield Figure("Redis: CPU µs per GET", measure.cpu(rig, through(port), [HAPROXY], gets, million_requests))
+        setup = through(port, "redis", "key", "session{}:*")
+        yield Figure("Redis: CPU µs per GET", measure.cpu(rig, setup, [HAPROXY], gets, million_requests))
+        yield Figure(
+            "Redis, pipelined: CPU µs per GET", measure.cpu(rig, setup, [HAPROXY], pipelined, million_requests)
+        )
 
 
 def firing(rig: Rig, origin: Origin) -> Iterator[Figure]:

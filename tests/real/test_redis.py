@@ -74,7 +74,7 @@ def test_each_command_of_a_pipeline_is_counted_and_faulted_in_its_place(through,
     db = connect(tarpit.port)
     db.ping()
     before, pipeline = tarpit.metric("requests_total"), db.pipeline(False)
-    for n in range(300):
+    for _ in range(300):
         pipeline.incr("n")
     results = pipeline.set("bad:1", 1).get("slow").set("good", 2).get("good").execute(raise_on_error=False)
     assert results[:300] == list(range(1, 301))
