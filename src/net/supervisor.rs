@@ -31,7 +31,8 @@ const GRACE: Duration = Duration::from_secs(3);
 
 /// The last signal that reached the whole process group, as Ctrl-C at a terminal does.
 static SENT_TO_GROUP: AtomicI32 = AtomicI32::new(0);
-static FORWARD_TO: AtomicI32 = AtomicI32::new(0);
+/// The stand-in answers at once, unless its group is suspended.
+const ANSWER_TIME: Duration = Duration::from_secs(1);
 /// The members of a group get its signal one after another.
 const DELIVERY_TIME: Duration = Duration::from_millis(10);
 
@@ -46,12 +47,15 @@ pub fn supervise(mut words: impl Iterator<Item = OsString>) -> io::Result<ExitCo
         channel.read_exact(&mut [0])?;
     }
     catch_signals_to_the_group();
+    let (stand_in, questions) = UnixStream::pair()?;
+    stand_in.set_read_timeout(Some(ANSWER_TIME))?;
     // SAFETY: this process has one thread, and neither call takes a pointer.
     let (group, supervisor) = unsafe { (libc::getpgrp(), libc::fork()) };
-    if let Some(supervisor) = Pid::from_raw(supervisor.max(0)) {
-        drop(channel);
-        return Ok(stand_in_the_group(supervisor));
+    if supervisor > 0 {
+        drop((channel, stand_in));
+        return Ok(stand_in_the_group(questions));
     }
+    drop(questions);
     sys::adopt_orphans()?;
     let started =
         Command::new(words.next().unwrap_or_default()).args(words).env_remove(CHANNEL).env_remove(TRAP).spawn();
@@ -61,7 +65,7 @@ pub fn supervise(mut words: impl Iterator<Item = OsString>) -> io::Result<ExitCo
         .write_all(&[started.as_ref().err().map_or(0, |error| error.raw_os_error().unwrap_or(libc::EINVAL) as u8)]);
     let Ok(program) = started.map(|program| Pid::from_child(&program)) else { return Ok(ExitCode::FAILURE) };
     let signals = channel.try_clone()?;
-    std::thread::Builder::new().spawn(move || pass_on_signals(signals, program, group))?;
+    std::thread::Builder::new().spawn(move || pass_on_signals(signals, &stand_in, program, group))?;
     loop {
         match wait(WaitOptions::empty()) {
             Ok(Some((ended, status))) if ended == program => {
@@ -74,24 +78,30 @@ pub fn supervise(mut words: impl Iterator<Item = OsString>) -> io::Result<ExitCo
     }
 }
 
-/// The first process stays in tarpit's process group, and tells the supervisor of each signal that the group gets.
-fn stand_in_the_group(supervisor: Pid) -> ExitCode {
-    FORWARD_TO.store(supervisor.as_raw_pid(), Relaxed);
+/// The first process stays in tarpit's process group, and tells the supervisor which signal the group got last.
+/// A pending signal's handler runs before a read returns, so the answer is right however late this process runs.
+fn stand_in_the_group(mut questions: UnixStream) -> ExitCode {
+    while questions.read_exact(&mut [0]).is_ok() {
+        let _ = questions.write_all(&[SENT_TO_GROUP.swap(0, Relaxed) as u8]);
+    }
     while wait(WaitOptions::empty()).is_err_and(|error| error == Errno::INTR) {}
     ExitCode::SUCCESS
+}
+
+fn was_sent_to_the_group(signal: Signal, mut stand_in: &UnixStream) -> bool {
+    let mut last = [0];
+    signal != Signal::KILL
+        && stand_in.write_all(&[0]).and_then(|()| stand_in.read_exact(&mut last)).is_ok()
+        && i32::from(last[0]) == signal.as_raw()
 }
 
 /// A signal that is caught has its usual effect again in the program. One that was ignored stays so, as under `nohup`.
 fn catch_signals_to_the_group() {
     extern "C" fn note(signal: libc::c_int) {
-        match FORWARD_TO.load(Relaxed) {
-            0 => SENT_TO_GROUP.store(signal, Relaxed),
-            // SAFETY: `kill` takes no pointer, and may be called in a handler.
-            supervisor => _ = unsafe { libc::kill(supervisor, signal) },
-        }
+        SENT_TO_GROUP.store(signal, Relaxed);
     }
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT] {
-        // SAFETY: the handler only uses atomics and `kill`, so it may run at any moment.
+        // SAFETY: the handler only stores to an atomic, so it may run at any moment.
         unsafe {
             if libc::signal(signal, libc::SIG_IGN) != libc::SIG_IGN {
                 libc::signal(signal, note as *const () as libc::sighandler_t);
@@ -100,11 +110,11 @@ fn catch_signals_to_the_group() {
     }
 }
 
-fn pass_on_signals(mut channel: UnixStream, program: Pid, group: i32) {
+fn pass_on_signals(mut channel: UnixStream, stand_in: &UnixStream, program: Pid, group: i32) {
     let signal_all = |signal: Signal| {
         std::thread::sleep(if signal == Signal::INT { DELIVERY_TIME } else { Duration::ZERO });
         let mut all = if cfg!(target_os = "linux") { sys::descendants() } else { vec![program] };
-        if SENT_TO_GROUP.swap(0, Relaxed) == signal.as_raw() {
+        if was_sent_to_the_group(signal, stand_in) {
             // A second signal would cut a program's cleanup short.
             // SAFETY: `getpgid` takes no pointer.
             all.retain(|process| unsafe { libc::getpgid(process.as_raw_pid()) } != group);
