@@ -51,7 +51,8 @@ pub fn read(run: &Run, plan: Plan, shape: &Shape, card: &Card) -> Probe {
     let timer = attempts.iter().find_map(|attempt| attempt.timer).filter(|timer| *timer < plan.lasts);
     // A drip that has run its course ends like a timer, but in success.
     let timer = timer.filter(|timer| run.status != Some(0) || *timer < plan.lasts.mul_f64(0.95));
-    let has_no_tight_timer = first_byte.is_none_or(|time| time >= AT_ONCE * 2);
+    // A caller with a tight timer may succeed soon after that timer, and has then waited.
+    let at_once = first_byte.map_or(AT_ONCE, |time| AT_ONCE.min(time / 2));
     let answer = match (question, timer) {
         (Question::Connect | Question::Write, _) if attempts.is_empty() => Answer::Skipped(
             "the kernel did not list the caller's socket, so it may be in another network namespace".into(),
@@ -64,9 +65,7 @@ pub fn read(run: &Run, plan: Plan, shape: &Shape, card: &Card) -> Probe {
         (Question::Truncated, _) if run.status.is_some() => Answer::Flag(run.status == Some(0)),
         (Question::LostReply, _) if !run.is_cut_off => Answer::Flag(false),
         (Question::LostReply | Question::Truncated, _) => Answer::Skipped("the call was not over within --wait".into()),
-        (Question::Idle | Question::Deadline, Some(timer))
-            if timer < AT_ONCE && run.status == Some(0) && has_no_tight_timer =>
-        {
+        (Question::Idle | Question::Deadline, Some(timer)) if timer < at_once && run.status == Some(0) => {
             Answer::Skipped("the caller does not wait for the answer's body".into())
         }
         (_, Some(timer)) => Answer::Timer(timer),
